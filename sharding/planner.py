@@ -1,5 +1,6 @@
 """Chooses where each table lives, with TorchRec's planner."""
 
+import logging
 from dataclasses import dataclass, field
 
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
@@ -27,6 +28,9 @@ RESERVE = 0.15
 _CACHED = "fused_uvm_caching"
 _IDS_IN_A_LIST = 20
 """What an unpooled lookup is taken to hold for each example."""
+
+# From 1.8, a topology warns that the job will fail unless it came from a factory for one company's hardware.
+logging.getLogger(Topology.__module__).setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,6 @@ def find_plan(job: Job) -> Plan | None:
         compute_device=cluster.device,
         hbm_cap=job.room,
         ddr_cap=job.host_room if cluster.device == "cuda" else job.room,
-        created_by_factory=True,  # Or it warns that the job will fail, of a factory for one company's hardware.
     )
     batch = -(-job.batch // cluster.ranks)
     speed = EmbeddingPerfEstimatorFactory.create(DEFAULT_PERF_ESTIMATOR, topology=topology, constraints=constraints)
