@@ -27,14 +27,12 @@ class Batch:
     """The most examples that any rank has in this step. Exchanges are padded to it with empty examples."""
     scale: float | None = None
     """The number of ranks over the step's total weight on all of them."""
+    one_each: bool = False
+    """Whether all lengths are known to be 1."""
 
     @property
     def examples(self) -> int:
         return self.lengths.shape[1]
-
-    def pin(self) -> "Batch":
-        dense = {name: tensor.pin_memory() for name, tensor in self.dense.items()}
-        return replace(self, ids=self.ids.pin_memory(), lengths=self.lengths.pin_memory(), dense=dense)
 
     def to(self, device: torch.device) -> "Batch":
         dense = {name: tensor.to(device, non_blocking=True) for name, tensor in self.dense.items()}

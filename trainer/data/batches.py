@@ -6,6 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
+from torch import Tensor
 
 from shardrec.models.inputs import WEIGHT
 from shardrec.models.network import Network
@@ -35,25 +37,36 @@ class Step:
     """The rank had no rows in this step, and holds a stand-in of zero weight."""
 
 
-def collate(rows: Rows, features: Sequence[str], id_type: type = np.int64) -> Batch:
+def collate(rows: Rows, features: Sequence[str], id_type: type = np.int64, pinned: bool = False) -> Batch:
     """`features` are the lookups' in `id_order`. Other NumPy columns whose names start with "@" are dense inputs."""
-    ids = [rows.columns[feature] for feature in features]
-    lists = {index: column for index, column in enumerate(ids) if isinstance(column, Ragged)}
-    lengths = _ones(len(ids), len(rows)).copy() if lists else _ones(len(ids), len(rows))
-    for index, column in lists.items():
-        ids[index], lengths[index] = column.values, column.lengths
+    columns = [rows.columns[feature] for feature in features]
+    lists = {index: column for index, column in enumerate(columns) if isinstance(column, Ragged)}
+    lengths = _ones(len(columns), len(rows), pinned)
+    if lists:
+        lengths = _copied([lengths.numpy()], np.int32, pinned)
+        for index, column in lists.items():
+            lengths.numpy()[index] = column.lengths
     dense = {
-        name: torch.from_numpy(np.require(values_of(column), requirements=["C", "W"]))
+        name: _copied([values_of(column)], values_of(column).dtype, pinned)
         for name, column in rows.columns.items()
         if name.startswith("@") and isinstance(column, np.ndarray | Ragged)
     }
-    joined: np.ndarray = np.concatenate([np.zeros(0, id_type), *ids], dtype=id_type)
-    return Batch(torch.from_numpy(joined), torch.from_numpy(lengths), list(map(len, ids)), dense, len(rows))
+    ids = list(map(values_of, columns))
+    joined = _copied(ids or [np.zeros(0, id_type)], id_type, pinned)
+    return Batch(joined, lengths, list(map(len, ids)), dense, len(rows), one_each=not lists)
+
+
+def _copied(parts: Sequence[np.ndarray], dtype: DTypeLike, pinned: bool) -> Tensor:
+    """The parts end to end. NumPy copies them, since torch would wake a team of threads for it."""
+    shape = sum(map(len, parts)), *parts[0].shape[1:]
+    tensor = torch.empty(shape, dtype=torch.from_numpy(np.zeros(0, dtype)).dtype, pin_memory=pinned)
+    np.concatenate(parts, out=tensor.numpy())
+    return tensor
 
 
 @lru_cache(2)
-def _ones(lookups: int, examples: int) -> np.ndarray:
-    return np.ones((lookups, examples), np.int32)
+def _ones(lookups: int, examples: int, pinned: bool) -> Tensor:
+    return _copied([np.ones((lookups, examples), np.int32)], np.int32, pinned)
 
 
 def steps(
@@ -72,8 +85,11 @@ def steps(
     features = [lookup.feature for lookup in id_order(network.model.lookups)]
     # Ids are copied to the device and sent between ranks, so they are no wider than they must be.
     wide = network.zero_collision or any(table.rows > 2**30 for table in network.model.tables)
+    on_gpu = ranks.device.type == "cuda"
 
     def prepare() -> Iterator[Step]:
+        if on_gpu:  # To pin memory, a new thread would otherwise open a context on GPU 0.
+            torch.cuda.set_device(ranks.device)
         chunks = source.read(deal.share(ranks.rank), shuffle)
         for step, rows in enumerate(cut(prefetch(chunks, 1) if background else chunks, deal.sizes(ranks.rank))):
             filler = not len(rows)
@@ -84,14 +100,10 @@ def steps(
                 rows = sampler.apply(rows, np.random.default_rng([*(shuffle or ()), 2, first_step + step, ranks.rank]))
             if filler:
                 rows = rows.plus({WEIGHT: np.zeros(len(rows), np.float32)})
-            batch = collate(rows, features, np.int64 if wide else np.int32)
-            if ranks.device.type == "cuda":
-                with torch.cuda.device(ranks.device):  # A new thread would otherwise open a context on GPU 0.
-                    batch = batch.pin()
-            yield Step(batch, rows, filler)
+            yield Step(collate(rows, features, np.int64 if wide else np.int32, on_gpu), rows, filler)
 
     growth = sampler.growth if sampler else 1
-    spare_core = ranks.device.type == "cuda" or torch.get_num_threads() > 1
+    spare_core = on_gpu or torch.get_num_threads() > 1
     for number, step in enumerate(prefetch(prepare(), 4) if background and spare_core else prepare()):
         batch = step.batch
         if weighted or growth is None:

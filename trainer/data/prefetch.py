@@ -1,8 +1,9 @@
-"""Runs an iterator ahead of its consumer."""
+"""Runs work ahead of its consumer."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -19,3 +20,20 @@ def prefetch(items: Iterator[T], depth: int) -> Generator[T, None, None]:
             yield item
     finally:
         worker.shutdown(wait=False, cancel_futures=True)
+
+
+@contextmanager
+def workers(threads: int) -> Iterator[Executor]:
+    """Threads whose waiting tasks are dropped at the end. One thread is the caller's own."""
+    pool = ThreadPoolExecutor(threads, "reader") if threads > 1 else _AtOnce()
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _AtOnce(Executor):
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_result(function(*args, **kwargs))
+        return future

@@ -7,8 +7,8 @@ group, while each lane is read straight through.
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, pairwise
+from concurrent.futures import Executor, Future
+from itertools import accumulate, chain, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from shardrec.models.errors import UserError
 from shardrec.trainer.data.deal import Span
 from shardrec.trainer.data.files import DataFile, Dataset
+from shardrec.trainer.data.prefetch import prefetch, workers
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.storage import Location
 
@@ -26,6 +27,8 @@ WINDOW_ROWS = 1 << 18
 WINDOW_VALUES = 1 << 24
 _WHOLE_GROUP_BYTES = 32 << 20
 _FOOTER_BYTES = 8 << 20
+_THREADS_FOR_A_WINDOW = 3
+"""About how many it keeps busy, from decoding to shuffling. More threads get more windows at once."""
 
 Seed = Sequence[int]
 Encode = Callable[[pa.RecordBatch], Rows]
@@ -54,7 +57,10 @@ class BadValue(UserError):
 
 
 class ParquetSource:
-    """Reads only `columns`. Strings come dictionary-encoded, so that each distinct one is hashed once."""
+    """Reads only `columns`. Strings come dictionary-encoded, so that each distinct one is hashed once.
+
+    With several `threads`, `encode` is called on several batches at once.
+    """
 
     def __init__(self, data: Dataset, columns: Sequence[str], encode: Encode, threads: int = 1) -> None:
         self.columns = list(dict.fromkeys(columns))
@@ -68,17 +74,22 @@ class ParquetSource:
         self._footer_bytes = 0
 
     def read(self, spans: Sequence[Span], seed: Seed | None = None) -> Iterator[Rows]:
-        return self._in_order(spans) if seed is None else self._shuffled(spans, seed)
+        """With several threads, later chunks are decoded, encoded and shuffled while earlier ones are."""
+        with workers(self.threads) as pool:
+            coming = self._in_order(spans, pool) if seed is None else self._shuffled(spans, seed, pool)
+            ahead = self.threads * (LANES if seed is None else 1) // _THREADS_FOR_A_WINDOW
+            for chunk in prefetch(coming, ahead) if ahead and self.threads > 1 else coming:
+                yield chunk.result()
 
-    def _in_order(self, spans: Sequence[Span]) -> Iterator[Rows]:
-        cursor = _Cursor(self, self.groups)
+    def _in_order(self, spans: Sequence[Span], pool: Executor) -> Iterator[Future[Rows]]:
+        cursor = _Cursor(self, self.groups, pool)
         for start, stop in spans:
             yield from cursor.read(start, stop)
 
-    def _shuffled(self, spans: Sequence[Span], seed: Seed) -> Iterator[Rows]:
+    def _shuffled(self, spans: Sequence[Span], seed: Seed, pool: Executor) -> Iterator[Future[Rows]]:
         groups = [self.groups[i] for i in np.random.default_rng(seed).permutation(len(self.groups))]
         windows = -(-self.rows // self.window)
-        cursors = [_Cursor(self, groups) for _ in range(LANES if windows > 1 else 1)]
+        cursors = [_Cursor(self, groups, pool) for _ in range(LANES if windows > 1 else 1)]
         lanes = list(pairwise(_lane_bounds(cursors[0].starts, len(cursors))))
         # One permutation serves every window, since drawing it costs a fifth of decoding one.
         longest = np.random.default_rng([*seed, 1]).permutation(self.rows // windows + LANES)
@@ -89,16 +100,17 @@ class ParquetSource:
         def first_row(window: int) -> int:
             return sum((b - a) * window // windows for a, b in lanes)
 
-        with ThreadPoolExecutor(min(self.threads, LANES), "lane") as pool:
-            each: Callable = pool.map if self.threads > 1 else map
-            for start, stop in spans:
-                while start < stop:
-                    window = bisect_right(range(windows), start, key=first_row) - 1
-                    first, end = first_row(window), first_row(window + 1)
-                    read = each(lambda cursor, span: list(cursor.read(*span)), cursors, stretches(window))
-                    order = longest[longest < end - first]
-                    yield Rows.concat([rows for lane in read for rows in lane], order[start - first : stop - first])
-                    start = end
+        def mixed(parts: list[Future[Rows]], rows: int, wanted: slice) -> Rows:
+            return Rows.concat([part.result() for part in parts], longest[longest < rows][wanted])
+
+        for start, stop in spans:
+            while start < stop:
+                window = bisect_right(range(windows), start, key=first_row) - 1
+                first, end = first_row(window), first_row(window + 1)
+                read = pool.map(lambda cursor, span: list(cursor.read(*span)), cursors, stretches(window))
+                # The pool starts its tasks in order, so these parts are under way before anything waits for them.
+                yield pool.submit(mixed, list(chain(*read)), end - first, slice(start - first, stop - first))
+                start = end
 
     def decode(self, file: DataFile, group: int) -> Iterator[pa.RecordBatch]:
         stored = [name for name in self.columns if name not in file.partition]
@@ -142,15 +154,15 @@ def _lane_bounds(starts: list[int], lanes: int) -> list[int]:
 class _Cursor:
     """Reads ranges of the row groups laid end to end, and keeps its place from one range to the next."""
 
-    def __init__(self, source: ParquetSource, groups: list[tuple[DataFile, int]]) -> None:
-        self.source, self.groups = source, groups
+    def __init__(self, source: ParquetSource, groups: list[tuple[DataFile, int]], pool: Executor) -> None:
+        self.source, self.groups, self.pool = source, groups, pool
         self.starts = [0, *accumulate(file.groups[index] for file, index in groups)]
         self.open = -1
         self.batches: Iterator[pa.RecordBatch] = iter(())
         self.batch = pa.record_batch({})
         self.batch_start = 0
 
-    def read(self, start: int, stop: int) -> Iterator[Rows]:
+    def read(self, start: int, stop: int) -> Iterator[Future[Rows]]:
         while start < stop:
             number = bisect_right(self.starts, start) - 1
             file, group = self.groups[number]
@@ -163,9 +175,11 @@ class _Cursor:
                 if self.batch is None:
                     raise UserError(f"{file.location}: row group {group} holds fewer rows than its footer said.")
             part = self.batch.slice(start - self.batch_start, stop - start)
-            try:
-                yield self.source.encode(part)
-            except BadValue as error:
-                first_row = sum(file.groups[:group]) + start - self.starts[number]
-                raise UserError(f"{file.location}: {error.describe(first_row)}") from None
+            yield self.pool.submit(self._encode, part, file, sum(file.groups[:group]) + start - self.starts[number])
             start += part.num_rows
+
+    def _encode(self, part: pa.RecordBatch, file: DataFile, first_row: int) -> Rows:
+        try:
+            return self.source.encode(part)
+        except BadValue as error:
+            raise UserError(f"{file.location}: {error.describe(first_row)}") from None

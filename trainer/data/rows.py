@@ -1,5 +1,6 @@
 """Encoded examples, column by column."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,8 +44,13 @@ class Ragged:
         return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
 
     def take(self, rows: np.ndarray) -> "Ragged":
-        lengths = self.offsets[rows + 1] - self.offsets[rows]
-        return Ragged.of(self.values.take(ranges(self.offsets[rows], lengths), axis=0), lengths)
+        """As Arrow's strings of bytes, each list is one copy, and other threads run meanwhile."""
+        values = np.ascontiguousarray(self.values)
+        size = values.itemsize * math.prod(values.shape[1:])
+        buffers = [None, pa.py_buffer(np.multiply(self.offsets, size, dtype=np.int64)), pa.py_buffer(values)]
+        _, ends, taken = pa.Array.from_buffers(pa.large_binary(), len(self), buffers).take(rows).buffers()
+        offsets = np.frombuffer(ends, np.int64, len(rows) + 1) // size
+        return Ragged(np.ndarray((offsets[-1], *values.shape[1:]), values.dtype, taken), offsets)
 
 
 def values_of(column: np.ndarray | Ragged) -> np.ndarray:
