@@ -4,9 +4,13 @@ Items are reordered by time step, longest history first, so each step works on a
 Whatever does not depend on the previous state is computed for all items at once, in both directions.
 """
 
+import importlib.util
+import shutil
+import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -17,8 +21,16 @@ from shardrec.models.layers.precision import full_precision
 
 Gate = Literal["gru", "augru", "agru"]
 
+_WIDEST_FUSED = 128
+"""The Triton kernels keep U on the chip."""
 _STEPS_AT_ONCE = 32
 """Views of all steps at once would set off Python's garbage collector, which doubles the cost of a long history."""
+
+
+def has_triton() -> bool:
+    """It builds its launchers with a C compiler and Python's headers, which slim images lack."""
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return bool(importlib.util.find_spec("triton") and shutil.which("gcc")) and headers.exists()
 
 
 class GRU(nn.Module):
@@ -33,6 +45,8 @@ class GRU(nn.Module):
     def __init__(self, size: int, gate: Gate = "gru", last: bool = False) -> None:
         super().__init__()
         self.size, self.gate, self.last = size, gate, last
+        self.waits_for_device = size > _WIDEST_FUSED or not has_triton()
+        """Whether, on a GPU, the host runs the loop over time. It must then read the lengths."""
         gates = 2 if gate == "agru" else 3
         self.input = nn.Linear(size, gates * size)
         self.state = nn.Linear(size, gates * size)
@@ -44,9 +58,19 @@ class GRU(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor, attention: Tensor | None = None) -> Tensor:
         """[items, size] -> every state, or if `last`, [batch, size]: each history's last, and zero for an empty one."""
+        if x.is_cuda and not self.waits_for_device and x.shape[0]:
+            return self._run_fused(x, lengths.long(), attention)
         # The number of steps depends on the data, so a compiler would unroll the loop anew for each batch.
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         return run(x, lengths, attention)
+
+    def _run_fused(self, x: Tensor, lengths: Tensor, attention: Tensor | None) -> Tensor:
+        from shardrec.models.sequence.recurrence_kernels import run_gru
+
+        states = run_gru(self.input(x), attention, self.state.weight, self.state.bias, lengths)
+        if not self.last:
+            return states
+        return torch.where(lengths[:, None] > 0, states.index_select(0, (lengths.cumsum(0) - 1).clamp(min=0)), 0)
 
     def _run(self, x: Tensor, lengths: Tensor, attention: Tensor | None) -> Tensor:
         if not x.shape[0]:

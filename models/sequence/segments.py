@@ -29,7 +29,7 @@ class Segments:
     def spread(self, rows: Tensor) -> Tensor:
         """[batch, width] -> [items, width]: each item gets its example's row."""
         if torch.compiler.is_compiling():
-            return rows.index_select(0, self.owner)
+            return rows.float().index_select(0, self.owner).to(rows.dtype)  # So that the gradient adds up in fp32.
         return _Spread.apply(rows, self)
 
     def sum(self, values: Tensor, weights: Tensor) -> Tensor:
