@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardrec.models.layers.precision import in_product_dtype
 from shardrec.models.options import MLPOptions
 
+_ALIGNMENT = 8
 _LARGE_PRODUCT = 1 << 25
 _IMAGES = 16
 """With fewer, torch keeps a 1 x 1 convolution from oneDNN."""
@@ -17,6 +19,8 @@ _IMAGES = 16
 class Linear(nn.Linear):
     """On AMD processors torch's fp32 product, which is MKL's, runs at under half the rate of oneDNN's. So a large one
     is trained as a 1 x 1 convolution, which torch gives to oneDNN in both passes.
+
+    A GPU's fast bf16 products need sizes that divide by 8, so others are padded with zeros.
     """
 
     def __init__(self, inputs: int, units: int, bias: bool = True) -> None:
@@ -24,6 +28,8 @@ class Linear(nn.Linear):
         self.as_convolution = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda and torch.is_autocast_enabled("cuda"):
+            return self._aligned(x)
         fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if not (self.as_convolution and self.training and fp32 and x.dim() == 2):
             return super().forward(x)
@@ -31,6 +37,15 @@ class Linear(nn.Linear):
             return super().forward(x)
         images = x.reshape(_IMAGES, -1, 1, self.in_features).permute(0, 3, 1, 2)  # Channels last, with no copy.
         return F.conv2d(images, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1).reshape(len(x), -1)
+
+    def _aligned(self, x: Tensor) -> Tensor:
+        more_inputs, more_units = -self.in_features % _ALIGNMENT, -self.out_features % _ALIGNMENT
+        if not (more_inputs or more_units):
+            return super().forward(x)
+        x = F.pad(in_product_dtype(x), (0, more_inputs)) if more_inputs else x
+        bias = None if self.bias is None else F.pad(self.bias, (0, more_units))
+        y = F.linear(x, F.pad(self.weight, (0, more_inputs, 0, more_units)), bias)
+        return y[..., : self.out_features] if more_units else y
 
 
 class BatchNorm(nn.BatchNorm1d):
