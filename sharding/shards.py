@@ -1,8 +1,10 @@
 """The parts of tables that one rank holds, and their starting values."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -40,18 +42,23 @@ class Shard:
 def initialise(shards: Iterable[Shard], tables: Iterable[Table], seed: int) -> None:
     """Each block of rows has its own random stream, so the values depend on neither the plan nor the rank count."""
     by_name = {table.name: table for table in tables}
-    for shard in shards:
-        if shard.part != WEIGHTS:
-            continue
+
+    def fill(shard: Shard, start: int, rows: int) -> None:
         table = by_name[shard.table]
-        block = max(1, _BLOCK_VALUES // table.stored_width)
-        for start in range(shard.row // block * block, shard.row + shard.tensor.shape[0], block):
-            random = np.random.default_rng([seed, zlib.crc32(table.name.encode()), start])
-            uniform = torch.from_numpy(random.random((min(block, table.rows - start), table.stored_width), np.float32))
-            values = starting_values(table, uniform)
-            if start == 0:
-                values[UNSEEN_ROW] = 0  # Training may never reach it, and then it should say nothing.
-            shard.paste(values, start)
+        random = np.random.default_rng([seed, zlib.crc32(table.name.encode()), start])
+        uniform = torch.from_numpy(random.random((min(rows, table.rows - start), table.stored_width), np.float32))
+        values = starting_values(table, uniform.to(shard.tensor.device))
+        if start == 0:
+            values[UNSEEN_ROW] = 0  # Training may never reach it, and then it should say nothing.
+        shard.paste(values, start)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for shard in shards:
+            if shard.part == WEIGHTS:
+                block = max(1, _BLOCK_VALUES // by_name[shard.table].stored_width)
+                starts = range(shard.row // block * block, shard.row + shard.tensor.shape[0], block)
+                each: Callable = pool.map if shard.tensor.is_cuda else map  # On a CPU, torch has threads of its own.
+                list(each(partial(fill, shard, rows=block), starts))
 
 
 def starting_values(table: Table, uniform: Tensor) -> Tensor:
