@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from shardrec.models.inputs import WEIGHT, Inputs
+from shardrec.models.inputs import WEIGHT, Inputs, weights_key
 from shardrec.models.model import Model
 from shardrec.models.objectives import Objective
 from shardrec.models.regulariser import Regulariser
@@ -37,6 +37,8 @@ class Network(nn.Module):
         self.zero_collision: set[str] = set()
         """The features' tables whose ids are 62-bit keys, to which the back end gives rows as they arrive."""
         self.bf16 = False
+        self.graphed = False
+        """Whether a back end may replay training steps as a CUDA graph, without running their Python again."""
         self._compiled: Callable[..., tuple[Tensor, dict[str, Tensor]]] | None = None
         self._compiled_batch = 1
         self._frozen_features = {lookup.feature for lookup in model.lookups if lookup.table.name in frozen}
@@ -53,7 +55,7 @@ class Network(nn.Module):
         self._compiled = torch.compile(self._losses)
         self._compiled_batch = batch
 
-    def forward(self, inputs: Inputs, ids: Tensor, scale: float | None = None) -> tuple[Tensor, Result]:
+    def forward(self, inputs: Inputs, ids: Tensor, scale: float | Tensor | None = None) -> tuple[Tensor, Result]:
         """The loss is `scale` times the weighted sum over the examples, or by default their weighted mean."""
         batch = inputs.pooled.shape[0]
         if not self.training:
@@ -65,6 +67,10 @@ class Network(nn.Module):
             weights = inputs.pooled.new_ones(batch)
         shares = weights / weights.sum() if scale is None else weights * scale
         compiled = None if batch % self._compiled_batch else self._compiled
+        if compiled and inputs.rows:  # Or the second step, with other lists, would be compiled afresh.
+            weights_of_ids = (values for key, values in inputs.dense.items() if key.startswith(weights_key("")))
+            for jagged in (ids, *inputs.rows.values(), *weights_of_ids):
+                torch._dynamo.maybe_mark_dynamic(jagged, 0)
         total, losses = (compiled or self._losses)(inputs, ids, shares)
         return total, Result(losses)
 

@@ -30,6 +30,7 @@ from torchrec.streamable import Pipelineable
 from shardrec.models.inputs import Inputs, Lookup, Table
 from shardrec.models.network import Network, Result
 from shardrec.sharding.batch import Batch, id_order, model_order
+from shardrec.sharding.dense_step import DenseStep
 from shardrec.sharding.shards import WEIGHTS, Shard
 from shardrec.sharding.zero_collision import IdMap
 
@@ -163,7 +164,7 @@ class _Dense(nn.Module):
 
     def __init__(self, network: Network, kinds: list[tuple[bool, bool]]) -> None:
         super().__init__()
-        self.network, self.kinds = network, kinds
+        self.network, self.step, self.kinds = network, DenseStep(network), kinds
         lookups = network.model.lookups
         self.keys = [lookup.feature for lookup in id_order(lookups)]
         self.pooled_keys = [lookup.feature for lookup in lookups if lookup.pooled]
@@ -186,7 +187,20 @@ class _Dense(nn.Module):
             if is_pooled:
                 bags.append(output)
             else:
-                rows |= {key: self._stored(key, jagged.values()) for key, jagged in output.items()}
+                rows |= {key: jagged.values() for key, jagged in output.items()}
+        return self.run(bags, rows, features.values(), lengths, batch.dense, batch.scale, batch.examples)
+
+    def run(
+        self,
+        bags: list[KeyedTensor],
+        rows: dict[str, Tensor],
+        ids: Tensor,
+        lengths: Tensor,
+        dense: dict[str, Tensor],
+        scale: float | None,
+        examples: int | None = None,
+    ) -> tuple[Tensor, Result]:
+        """From the kernels' outputs to the loss. `ids` and `lengths` are in the order of `keys`."""
         if not bags:
             pooled = torch.zeros(lengths.shape[1], 0, device=lengths.device)
         elif bags[0].keys() == self.pooled_keys:
@@ -196,10 +210,9 @@ class _Dense(nn.Module):
         if any(single for single, _ in self.runs):
             parts = pooled.split([size for _, size in self.runs], dim=1) if len(self.runs) > 1 else [pooled]
             pooled = torch.cat([part[:, ::4] if single else part for part, (single, _) in zip(parts, self.runs)], dim=1)
-        if batch.examples not in (None, lengths.shape[1]):
-            pooled, lengths = pooled[: batch.examples], lengths[:, : batch.examples]
-        inputs = Inputs(pooled, rows, lengths if self.order is None else lengths[self.order], batch.dense)
-        return self.network(inputs, features.values(), batch.scale)
-
-    def _stored(self, feature: str, rows: Tensor) -> Tensor:
-        return rows[:, :1] if self.widths[feature] == 1 else rows
+        if examples not in (None, lengths.shape[1]):
+            pooled, lengths = pooled[:examples], lengths[:, :examples]
+        rows = {key: found[:, :1] if self.widths[key] == 1 else found for key, found in rows.items()}
+        return self.step(
+            Inputs(pooled, rows, lengths if self.order is None else lengths[self.order], dense), ids, scale
+        )

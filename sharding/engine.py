@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardrec.models.network import Network, Result
 from shardrec.sharding.batch import Batch
+from shardrec.sharding.dense_step import DenseStep
 from shardrec.sharding.ranks import Ranks
 from shardrec.sharding.shards import Shard
 
@@ -60,6 +61,7 @@ class Engine(ABC):
         self.network = network.to(ranks.device)
         self.ranks = ranks
         self.tables = network.model.tables
+        self.dense_step = DenseStep(network)
         self.dense_optimizer = DenseOptimizer(network, ranks)
 
     @abstractmethod

@@ -114,7 +114,7 @@ class PlainEngine(Engine):
         batch = batch.to(self.ranks.device)
         with record_function("[lookup]"):
             inputs = self._look_up(batch, single)
-        return self.network(inputs, batch.ids, batch.scale)
+        return self.dense_step(inputs, batch.ids, batch.scale)
 
     def _look_up(self, batch: Batch, single: bool) -> Inputs:
         self._reads = []

@@ -1,6 +1,7 @@
 """The sharded back end: fused tables under `DistributedModelParallel`, stepped by TorchRec's train pipeline."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from shardrec.sharding.batch import Batch
 from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.collections import KeyedBatch, ShardableModel
 from shardrec.sharding.config import TablesConfig
+from shardrec.sharding.direct import DirectForward
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.planner import Job
 from shardrec.sharding.ranks import Ranks, table_group
@@ -30,7 +32,7 @@ class ShardedEngine(Engine):
         self.plan = ranks.from_leader(lambda: make_plan(job))
         self.module = ShardableModel(network, config.dtype == "fp16", ranks.size)
         fuse_optimizer(self.module.table_parameters(), config)
-        self.module.dense.to(ranks.device)
+        self.module.dense.to(ranks.device).step = self.dense_step
         env = ShardingEnv.from_process_group(table_group(ranks))
         with _WithoutDrawing():
             self.parallel = DistributedModelParallel(
@@ -41,7 +43,6 @@ class ShardedEngine(Engine):
                 sharders(config.exchange, job.batch),
                 init_data_parallel=False,
             )
-        self.pipeline = TrainPipelineSparseDist(self.parallel, self.dense_optimizer, ranks.device)
         self.steps = 0
         self._fused = self.module.fused_optimizers()
         self.kernels = [optimizer._emb_module for optimizer in self._fused]  # TorchRec has no public way to them.
@@ -51,6 +52,9 @@ class ShardedEngine(Engine):
         for table, id_map in self.module.id_maps().items():
             id_map.serve(table, [shard for shard in self._shards if shard.table == table.name])
             self._shards += id_map.shards(table.name, ranks.rank, ranks.size)
+        whole = all(len(placed.shards) == 1 for placed in self.plan.tables) and not network.zero_collision
+        self.pipelined = ranks.size > 1 or not whole
+        """Otherwise there is nothing to exchange, and the kernels are called directly."""
 
     def train(self, batches: Iterator[Batch]) -> Iterator[Result]:
         self.parallel.train()
@@ -84,13 +88,37 @@ class ShardedEngine(Engine):
             kernel.set_optimizer_step(steps)
             kernel.iter_cpu.fill_(steps)  # The copy that Adam reads follows the other only while it is zero.
 
+    @cached_property
+    def _direct_forward(self) -> DirectForward:
+        return DirectForward(self.module, self.kernels, self.ranks.device)
+
+    @cached_property
+    def _pipeline(self) -> TrainPipelineSparseDist:
+        return TrainPipelineSparseDist(self.parallel, self.dense_optimizer, self.ranks.device)
+
     def _run(self, batches: Iterator[Batch]) -> Iterator[Result]:
-        self.pipeline.reset()  # A run that was cut short leaves its prefetched batches behind.
+        return (self._run_pipelined if self.pipelined else self._run_directly)(batches)
+
+    def _run_directly(self, batches: Iterator[Batch]) -> Iterator[Result]:
+        training = self.parallel.training
+        for batch in batches:
+            # Handing the backward pass to the GPU's own thread costs more than the little that it has to launch.
+            with torch.set_grad_enabled(training), torch.autograd.set_multithreading_enabled(False):
+                if training:
+                    self.dense_optimizer.zero_grad()
+                loss, result = self._direct_forward(batch)
+                if training:
+                    loss.backward()
+                    self.dense_optimizer.step()
+            yield result
+
+    def _run_pipelined(self, batches: Iterator[Batch]) -> Iterator[Result]:
+        self._pipeline.reset()  # A run that was cut short leaves its prefetched batches behind.
         keyed = (KeyedBatch.of(batch, self.module.dense.keys) for batch in batches)
         while True:
             try:
                 with torch.set_grad_enabled(self.parallel.training):
-                    result = self.pipeline.progress(keyed)
+                    result = self._pipeline.progress(keyed)
             except StopIteration:
                 return
             yield result

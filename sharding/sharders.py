@@ -51,9 +51,9 @@ def sharders(exchange: str = "fp32", batch: int = 1) -> list[Any]:
     ]
 
 
-def fuse_optimizer(tables: Iterable[nn.Parameter], config: TablesConfig) -> None:
+def fuse_optimizer(tables: Iterable[nn.Parameter], config: TablesConfig, lr: float = 0.0) -> None:
     """Marks the tables with the optimizer that their kernels will run in the backward pass."""
-    settings: dict[str, Any] = {"lr": 0.0, "eps": EPS}
+    settings: dict[str, Any] = {"lr": lr, "eps": EPS}
     if config.optimizer == "adam":
         settings |= dict(zip(("beta1", "beta2"), ADAM_BETAS))
     apply_optimizer_in_backward(_OPTIMIZERS[config.optimizer], tables, settings)

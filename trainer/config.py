@@ -101,6 +101,9 @@ class TrainConfig(Section):
     """Precision of the matrix products in training. `auto` is bf16 where the hardware has units for it."""
     compile: bool | None = None
     """Compile the dense step with torch.compile. By default, when the run is long enough to repay it."""
+    cuda_graph: bool | None = None
+    """On a GPU, replay the dense step as a CUDA graph while its shapes stay the same. It is on by default for the
+    built-in models. Your own may use it if its `forward` keeps no state in Python, and reads no tensor's values."""
     threads: PositiveInt | None = None
     """Threads for each rank. By default the cores are divided among the ranks."""
 

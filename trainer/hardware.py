@@ -10,6 +10,7 @@ import psutil
 import pyarrow as pa
 import torch
 
+from shardrec.models.errors import UserError
 from shardrec.models.layers.mlp import Linear
 from shardrec.models.layers.pairs import Tiled
 from shardrec.models.network import Network
@@ -18,6 +19,8 @@ from shardrec.trainer.config import TrainConfig
 
 _COMPILE_AFTER = {"cpu": 30_000_000, "cuda": 100_000_000}
 """Examples on each rank after which a compilation has repaid its time."""
+_COMPILE_LISTS_AFTER = 20_000
+"""Steps after which it has on a GPU, where the gain is the launches that the host is spared."""
 
 
 def use_cores(ranks: Ranks, threads: int | None = None) -> int:
@@ -52,10 +55,13 @@ def tune_network(network: Network, config: TrainConfig, ranks: Ranks, examples: 
     device = ranks.device
     _keep_freed_memory(256 << 20)  # Only now, as each step wants the same blocks again. Fitting would scatter them.
     network.bf16 = config.precision == "bf16" or (config.precision == "auto" and has_fast_bf16(device))
+    network.graphed = _replays(network, config, device)
     compiled = config.compile
     if compiled is None:
-        long_run = examples / ranks.size >= _COMPILE_AFTER[device.type]
-        compiled = long_run and _gains_from_compiling(network, device) and _can_compile(device)
+        compiled = _repays_compiling(network, device, examples // (config.batch_size or 1), examples // ranks.size)
+    if compiled:
+        _share_compilers()
+        compiled = config.compile or _can_compile(device)
     if compiled:
         rows, extra = divmod(config.batch_size or 1, ranks.size)
         network.compile_training(rows + (ranks.rank < extra))
@@ -72,13 +78,34 @@ def describe_device(device: torch.device) -> str:
     return f"CPU ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
 
 
-def _gains_from_compiling(network: Network, device: torch.device) -> bool:
-    """Lists give each step other shapes. On a CPU the compiler also undoes tiles, and transposes convolutions."""
+def _replays(network: Network, config: TrainConfig, device: torch.device) -> bool:
+    """A replay skips the model's Python, so it would freeze a count or a schedule that a user's model keeps there."""
+    waits = any(getattr(module, "waits_for_device", False) for module in network.modules())
+    if config.cuda_graph and (waits or device.type != "cuda"):
+        raise UserError("train.cuda_graph needs a GPU, and a model whose step never waits for it.")
+    if config.cuda_graph is None:
+        return device.type == "cuda" and not waits and type(network.model).__module__.startswith("shardrec.")
+    return config.cuda_graph
+
+
+def _repays_compiling(network: Network, device: torch.device, steps: int, examples: int) -> bool:
+    """`examples` is one rank's. Lists give each step other shapes, which no CUDA graph can replay."""
+    lists = not all(lookup.pooled for lookup in network.model.lookups)
+    if device.type == "cuda":
+        return examples >= _COMPILE_AFTER["cuda"] or (lists and steps >= _COMPILE_LISTS_AFTER)
+    # On a CPU the compiler undoes tiles, and transposes convolutions.
     undone = any(
         isinstance(module, Tiled) or (isinstance(module, Linear) and module.as_convolution and not network.bf16)
         for module in network.modules()
     )
-    return all(lookup.pooled for lookup in network.model.lookups) and not (undone and device.type == "cpu")
+    return examples >= _COMPILE_AFTER["cpu"] and not (lists or undone)
+
+
+def _share_compilers() -> None:
+    """Left alone, every rank starts a compiler for each core of the host, up to 32, whatever its quota."""
+    from torch._inductor import config
+
+    config.compile_threads = int(os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", torch.get_num_threads()))
 
 
 def _can_compile(device: torch.device) -> bool:

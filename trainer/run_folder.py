@@ -22,6 +22,7 @@ FREE_KEYS = (
     "tables.host_memory",
     "tables.placement",
     "train.compile",
+    "train.cuda_graph",
     "train.epochs",
     "train.max_steps",
     "train.precision",
