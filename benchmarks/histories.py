@@ -23,15 +23,17 @@ class Histories:
     mean: float = 17
     longest: int = 100
 
-    def lengths(self, steps: int) -> np.ndarray:
+    def lengths(self, steps: int, seed: int = 0) -> np.ndarray:
         """Skewed, as real ones are."""
-        lengths = np.random.default_rng(0).lognormal(np.log(self.mean) - 0.46, 1.0, steps * self.batch_size)
+        lengths = np.random.default_rng(seed).lognormal(np.log(self.mean) - 0.46, 1.0, steps * self.batch_size)
         return np.clip(lengths.round(), 1, self.longest).astype(np.int64)
 
-    def configure(self, config: Config, file: Path) -> Config:
-        name = config.model.name
+    def features(self) -> dict:
         features: dict = {name: {"type": "id", "encoding": "direct", "rows": rows + 1} for name, rows in ROWS.items()}
-        features |= {name: {"type": "history", "table": name[5:], "max_length": self.longest} for name in LISTS}
+        return features | {name: {"type": "history", "table": name[5:], "max_length": self.longest} for name in LISTS}
+
+    def configure(self, config: Config, file: Path) -> Config:
+        name, features = config.model.name, self.features()
         changes = {"model.width": self.width, "model.hidden": self.hidden, "train.batch_size": self.batch_size}
         if name == "din":  # Every peer's unit takes e - q.
             changes["model.difference"] = True
@@ -41,7 +43,7 @@ class Histories:
         return override(config, changes | {"features": features, "data.train": str(file)})
 
 
-def write(lengths: np.ndarray, file: Path) -> dict[str, np.ndarray]:
+def write(lengths: np.ndarray, file: Path, group_rows: int | None = None) -> dict[str, np.ndarray]:
     """Writes Parquet, and returns the same rows with each history's values end to end. Ids start at 1."""
     random, count = np.random.default_rng(1), len(lengths)
     columns = {"label": random.integers(0, 2, count), "always": np.ones(count, np.int8)}
@@ -50,7 +52,7 @@ def write(lengths: np.ndarray, file: Path) -> dict[str, np.ndarray]:
         items = 1 + (ROWS["item"] * random.random(size) ** 2).astype(np.int64)
         columns |= {f"{prefix}item": items, f"{prefix}cate": 1 + items % ROWS["cate"]}
     lists = {name: pa.ListArray.from_arrays(offsets_of(lengths), columns[name]) for name in LISTS}
-    pq.write_table(pa.table(columns | lists), file)
+    pq.write_table(pa.table(columns | lists), file, group_rows)
     return columns
 
 

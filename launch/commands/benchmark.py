@@ -103,7 +103,7 @@ def _describe(report: dict[str, Any]) -> str:
         )
     if "ratio_to_stock" in report:
         lines.append(
-            "  {ratio_to_stock:.2f}x a stock TorchRec loop fed from memory in fp32 "
+            "  {ratio_to_stock:.2f}x a stock TorchRec loop fed from memory in {precision} "
             "({stock_examples_per_second:,.0f} examples/s)".format(**report)
         )
     return "\n".join(lines)

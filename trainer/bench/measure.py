@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -30,10 +30,13 @@ from shardrec.trainer.monitor import Monitor
 from shardrec.trainer.progress import Progress
 from shardrec.trainer.train import fitted_task, training_engine
 
+if TYPE_CHECKING:
+    from shardrec.trainer.bench.stock import MakeStock
+
 Part = Literal["loop", "reader", "dense"]
 
 WARMUP_STEPS = 5
-_PROFILED_STEPS = 5
+PROFILED_STEPS = 5
 
 
 class _TimedLoop(Loop):
@@ -92,17 +95,29 @@ class Bench:
                 self.engine.dense_optimizer.zero_grad()
                 rows = {name: found.detach().requires_grad_() for name, found in inputs.rows.items()}
                 fresh = replace(inputs, pooled=inputs.pooled.detach().requires_grad_(), rows=rows)
-                network(fresh, batch.ids, batch.scale)[0].backward()
+                self.engine.dense_step(fresh, batch.ids, batch.scale)[0].backward()
                 self.engine.dense_optimizer.step()
 
         return run
 
-    def stock(self) -> Callable[[int], None]:
+    def stock(self, make: "MakeStock | None" = None) -> Callable[[int], torch.Tensor]:
+        """A function that takes that many steps of a stock TorchRec loop. `make` is for a model that it lacks."""
         require_fbgemm("the stock TorchRec loop needs")
-        from shardrec.trainer.bench.stock import stock_loop
+        from shardrec.trainer.bench.stock import field_model, stock_loop
 
         batches = [batch for batch in self.read(20, keep=True)[1] if batch.examples == batch.stride]
-        return stock_loop(self.engine.network.model.lookups, self.config.model, batches, self.ranks)
+        return stock_loop(make or field_model, self.engine.network, self.config, batches, self.ranks)
+
+    def profile(self) -> torch.profiler.profile:
+        """Of PROFILED_STEPS steps from memory."""
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It reports starting and stopping on the terminal.
+        _, batches = self.read(PROFILED_STEPS, keep=True)
+        # The profiler's records split the heap's free blocks. Without room to spare, each step would fault in pages.
+        spare = [torch.ones(1 << 25) for _ in range(3)]
+        del spare
+        with torch.profiler.profile(acc_events=True) as profile:
+            self.timed(lambda: list(self.engine.train(iter(batches))))
+        return profile
 
     def timed(self, work: Callable[[], Any]) -> tuple[float, Any]:
         """Seconds on the slowest rank, and the work's result."""
@@ -152,29 +167,23 @@ def measure(
         "step_ms": dict(zip(("p50", "p90", "p99"), percentiles)),
         **_peak_memory(bench),
     }
-    reading = loop.progress.waiting / loop.progress.seconds
-    report["split"] = {"reading": reading} | {k: share * (1 - reading) for k, share in _profile(bench, trace).items()}
-    if stock and not fbgemm_fault():
+    if stock and not fbgemm_fault():  # Before the profiler, which slows every later launch on a GPU.
         report["stock_examples_per_second"], _ = _rate(bench, bench.stock(), steps)
         report["ratio_to_stock"] = report["examples_per_second"] / report["stock_examples_per_second"]
+    reading = loop.progress.waiting / loop.progress.seconds
+    report["split"] = {"reading": reading} | {k: share * (1 - reading) for k, share in _split(bench, trace).items()}
     return report
 
 
-def _rate(bench: Bench, run: Callable[[int], None], steps: int) -> tuple[float, float]:
+def _rate(bench: Bench, run: Callable[[int], object], steps: int) -> tuple[float, float]:
     """Examples a second, and the seconds of warm-up before them."""
     warmup, _ = bench.timed(lambda: run(WARMUP_STEPS))
     seconds, _ = bench.timed(lambda: run(steps))
     return steps * bench.batch_size / seconds, warmup
 
 
-def _profile(bench: Bench, trace: str | None) -> dict[str, float]:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It reports starting and stopping on the terminal.
-    _, batches = bench.read(_PROFILED_STEPS, keep=True)
-    # The profiler's records split the heap's free blocks. Without room to spare, each step would fault in new pages.
-    spare = [torch.ones(1 << 25) for _ in range(3)]
-    del spare
-    with torch.profiler.profile(acc_events=True) as profile:
-        bench.timed(lambda: list(bench.engine.train(iter(batches))))
+def _split(bench: Bench, trace: str | None) -> dict[str, float]:
+    profile = bench.profile()
     if trace and bench.ranks.leader:
         profile.export_chrome_trace(trace)
     return phases.split(profile.events(), on_gpu=bench.ranks.device.type == "cuda")

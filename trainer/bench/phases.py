@@ -28,3 +28,12 @@ def split(events: Any, on_gpu: bool) -> dict[str, float]:
             totals["dense"] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
             pending += event.cpu_children
     return {phase: totals[phase] / (totals.total() or 1) for phase in ("dense", *_PHASES)}
+
+
+def kernels(events: Any) -> Counter[str]:
+    """The milliseconds that the GPU spent in each kernel or copy."""
+    totals: Counter[str] = Counter()
+    for event in events:
+        if event.device_type.name == "CUDA" and not event.is_user_annotation:
+            totals[event.name] += event.device_time_total / 1000
+    return totals

@@ -1,90 +1,119 @@
-"""The yardstick: the loop that TorchRec's own tutorials lead to, in fp32, on batches already in memory."""
+"""The yardstick: the loop that TorchRec's own tutorials lead to, on batches already in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle, islice, pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.types import ShardingEnv
-from torchrec.optim import RowWiseAdagrad
-from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from shardrec.models.inputs import LABEL, Lookup
-from shardrec.models.options import Options
-from shardrec.sharding.batch import Batch
+from shardrec.models.network import Network
+from shardrec.sharding.batch import Batch, id_order
+from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.collections import KeyedBatch
 from shardrec.sharding.ranks import Ranks, table_group
+from shardrec.sharding.sharders import fuse_optimizer
+from shardrec.trainer.config import Config
+
+Stock = tuple[list[nn.Module], nn.Module]
+"""TorchRec collections, and a module from the batch's dense tensors and their outputs to logits and any other loss."""
+MakeStock = Callable[[Sequence[Lookup], Config], Stock]
 
 
-def _collection(lookups: Sequence[Lookup], prefix: str, width: int) -> EmbeddingBagCollection:
+def bags(lookups: Sequence[Lookup], config: Config, prefix: str, width: int) -> EmbeddingBagCollection:
+    dtype = DataType.FP16 if config.tables.dtype == "fp16" else DataType.FP32
     tables = [
-        EmbeddingBagConfig(lookup.table.rows, width, f"{prefix}{number}", feature_names=[lookup.feature])
+        EmbeddingBagConfig(lookup.table.rows, width, f"{prefix}{number}", dtype, [lookup.feature])
         for number, lookup in enumerate(lookups)
     ]
-    collection = EmbeddingBagCollection(tables, device=torch.device("meta"))
-    apply_optimizer_in_backward(RowWiseAdagrad, collection.parameters(), {"lr": 0.02})
-    return collection
+    return EmbeddingBagCollection(tables, device=torch.device("meta"))
 
 
-class _Dense(nn.Module):
-    def __init__(self, fields: int, options: Options) -> None:
+def hidden_layers(sizes: Sequence[int], batch_norm: bool, activation: Callable[[int], nn.Module]) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, units in pairwise(sizes):
+        layers.extend([nn.Linear(inputs, units), *[nn.BatchNorm1d(units)] * batch_norm, activation(units)])
+    return layers
+
+
+def mlp(inputs: int, options: Any, activation: Callable[[int], nn.Module] = lambda _: nn.ReLU()) -> nn.Sequential:
+    """[batch, inputs] -> [batch]."""
+    layers = hidden_layers([inputs, *options.hidden], options.batch_norm, activation)
+    return layers.extend([nn.Linear(options.hidden[-1], 1), nn.Flatten(0)])
+
+
+def field_model(lookups: Sequence[Lookup], config: Config) -> Stock:
+    """`lr`, `fm`, `dnn` or `deepfm`."""
+    options: Any = config.model
+    weights = [bags(lookups, config, "weights", 4)] if options.name != "dnn" else []
+    vectors = [bags(lookups, config, "vectors", options.width)] if options.name != "lr" else []
+    return [*weights, *vectors], _FieldModel(len(lookups), options)
+
+
+class _FieldModel(nn.Module):
+    def __init__(self, fields: int, options: Any) -> None:
         super().__init__()
-        self.fields, self.pairs = fields, options.name in ("fm", "deepfm")
+        self.fields, self.linear, self.pairs = fields, options.name != "dnn", options.name in ("fm", "deepfm")
         self.bias = nn.Parameter(torch.zeros(1))
-        self.mlp = nn.Sequential()
-        if hidden := getattr(options, "hidden", None):
-            for inputs, units in pairwise([fields * options.width, *hidden]):  # type: ignore[attr-defined]
-                self.mlp.extend([nn.Linear(inputs, units), nn.BatchNorm1d(units), nn.ReLU()])
-            self.mlp.append(nn.Linear(hidden[-1], 1))
+        self.mlp = mlp(fields * options.width, options) if options.name in ("dnn", "deepfm") else None
 
-    def forward(self, weights: Tensor | None, vectors: Tensor | None, labels: Tensor) -> tuple[Tensor, None]:
-        logits = self.bias.expand(len(labels))
-        if weights is not None:
+    def forward(self, dense: Mapping[str, Tensor], *found: KeyedTensor) -> tuple[Tensor, float]:
+        weights, vectors, logits = found[0].values(), found[-1].values(), self.bias
+        if self.linear:
             logits = logits + weights[:, ::4].sum(dim=1)
-        if vectors is not None and self.pairs:
-            each = vectors.view(len(labels), self.fields, -1)
+        if self.pairs:
+            each = vectors.view(len(vectors), self.fields, -1)
             logits = logits + 0.5 * (each.sum(dim=1).square() - each.square().sum(dim=1)).sum(dim=1)
-        if len(self.mlp):
-            logits = logits + self.mlp(vectors).squeeze(1)
-        return F.binary_cross_entropy_with_logits(logits, labels), None
+        return logits + self.mlp(vectors) if self.mlp else logits, 0.0
 
 
-class _Model(nn.Module):
-    def __init__(self, lookups: Sequence[Lookup], options: Options) -> None:
+class _Loss(nn.Module):
+    def __init__(self, model: nn.Module, bf16: bool) -> None:
         super().__init__()
-        self.weights = _collection(lookups, "weights", 4) if options.name != "dnn" else None
-        self.vectors = _collection(lookups, "vectors", options.width) if options.name != "lr" else None  # type: ignore[attr-defined]
-        self.dense = _Dense(len(lookups), options)
+        self.model, self.bf16 = model, bf16
 
-    def forward(self, batch: KeyedBatch) -> tuple[Tensor, None]:
-        weights, vectors = (
-            tables(batch.features).values() if tables else None for tables in (self.weights, self.vectors)
-        )
-        return self.dense(weights, vectors, batch.dense[LABEL])
+    def forward(self, batch: KeyedBatch, found: list[Any]) -> tuple[Tensor, Tensor]:
+        labels = batch.dense[LABEL]
+        with torch.autocast(labels.device.type, torch.bfloat16, enabled=self.bf16):
+            logits, other = self.model(batch.dense, *found)
+        loss = F.binary_cross_entropy_with_logits(logits.float(), labels) + other
+        return loss, loss.detach()
+
+
+class _Whole(nn.Module):
+    def __init__(self, collections: list[nn.Module], dense: nn.Module) -> None:
+        super().__init__()
+        self.collections, self.dense = nn.ModuleList(collections), dense
+
+    def forward(self, batch: KeyedBatch) -> tuple[Tensor, Tensor]:
+        return self.dense(batch, [collection(batch.features) for collection in self.collections])
 
 
 def stock_loop(
-    lookups: Sequence[Lookup], options: Options, batches: Sequence[Batch], ranks: Ranks
-) -> Callable[[int], None]:
-    """A function that takes that many steps."""
-    module, group = _Model(lookups, options), table_group(ranks)
+    make: MakeStock, ours: Network, config: Config, batches: Sequence[Batch], ranks: Ranks
+) -> Callable[[int], Tensor]:
+    """A function that takes that many steps, with our tables, precision and optimizers, and returns the last loss."""
+    collections, dense = make(ours.model.lookups, config)
+    module, group, cluster = _Whole(collections, _Loss(dense, ours.bf16)), table_group(ranks), Cluster.of(ranks)
+    fuse_optimizer(module.collections.parameters(), config.tables, config.tables.lr or 0)
     # Left alone, the planner replicates small tables and leaves them to the dense optimizer, which is other work.
     fused = ParameterConstraints(compute_kernels=["fused"])
-    tables = [f"{prefix}{number}" for prefix in ("weights", "vectors") for number in range(len(lookups))]
-    topology = Topology(ranks.size, ranks.device.type, local_world_size=ranks.local_size)
+    tables = [name.split(".")[-2] for name, _ in module.collections.named_parameters()]
+    topology = Topology(ranks.size, cluster.device, cluster.gpu_bytes or None, local_world_size=ranks.local_size)
     planner = EmbeddingShardingPlanner(topology, constraints=dict.fromkeys(tables, fused))
     plan = planner.collective_plan(module, pg=group)
     model = DistributedModelParallel(module, ShardingEnv.from_process_group(group), ranks.device, plan)
-    pipeline = TrainPipelineSparseDist(model, torch.optim.Adam(model.module.dense.parameters()), ranks.device)
-    keys = [lookup.feature for lookup in lookups]
+    pipeline = TrainPipelineSparseDist(model, torch.optim.Adam(dense.parameters(), fused=True), ranks.device)
+    keys = [lookup.feature for lookup in id_order(ours.model.lookups)]
 
-    def run(steps: int) -> None:
+    def run(steps: int) -> Tensor:
         coming = (KeyedBatch.of(batch, keys) for batch in islice(cycle(batches), steps))
-        for _ in range(steps):
-            pipeline.progress(coming)
+        return [pipeline.progress(coming) for _ in range(steps)][-1]
 
     return run
