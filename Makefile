@@ -28,8 +28,12 @@ test: $(INSTALLED)
 test-system: $(INSTALLED)
 	CUDA_VISIBLE_DEVICES= "$(BIN)/pytest" -q -m system
 
-test-gpu: $(INSTALLED)
-	"$(BIN)/pytest" -q -m gpu
+# A GPU host may be offline. Where there is no .venv and shardrec is installed already, that installation is tested.
+ELSEWHERE := $(if $(wildcard .venv),,$(shell command -v shardrec))
+
+test-gpu: $(if $(ELSEWHERE),,$(INSTALLED))
+	@nvidia-smi -L 2>/dev/null || echo "There is no GPU, so these tests run on the CPU."
+	$(if $(ELSEWHERE),$(PYTHON),"$(BIN)/python") -m pytest -q -rfEs -m gpu -n logical --maxprocesses 16 tests/gpu
 
 # mypy checks types across the four folders only if it finds them under one package.
 lint: $(INSTALLED)

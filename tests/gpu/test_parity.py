@@ -1,41 +1,82 @@
-"""Parity and resume on every GPU of this machine, with the settings that only CUDA has. `make test-gpu` runs them."""
+"""Parity with the plain back end on the CPU, and resume, with the settings that only CUDA has."""
 
 import numpy as np
 import pytest
 import torch
 
-from shardrec.launch.local import on_ranks
+from shardrec.models import catalog
+from shardrec.models.inputs import LABEL, IdFeature, Schema
+from shardrec.models.network import Network
+from shardrec.models.objectives import Binary
 from shardrec.sharding import slices
+from shardrec.sharding.backends import make_engine
+from shardrec.sharding.batch import Batch
+from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.ranks import join
+from shardrec.sharding.shards import WEIGHTS
+from tests.gpu.machine import GPUS, needs_a_gpu, on_each_rank_count, takes_managed_memory
 from tests.sharding.cases import Case, assert_same_changes, outcomes, plain_outcome, take_steps, whole_tables
+from tests.support.ranks import run_ranks
 
-GPUS = torch.cuda.device_count()
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a GPU")]
+pytestmark = pytest.mark.gpu
 
 CACHED = {"host_memory": ["user", "item", "tags"], "cache_share": 0.5}
-PLACEMENTS = ("table_wise", "row_wise", "column_wise", "table_row_wise")
-RANKS = min(GPUS, 4)
-"""The smallest table must leave each rank a row."""
+OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad", *["adam"] * bool(GPUS))
+in_each_memory = pytest.mark.parametrize(
+    "settings", [pytest.param({}, id="device"), pytest.param(CACHED, id="host", marks=takes_managed_memory)]
+)
 
 
-def test_every_placement_optimizer_and_kernel_changes_as_the_plain_back_end(subtests):
+def assert_parity(ranks, cases, subtests, tolerance=1e-3):
+    for case, found in zip(cases, run_ranks(ranks, outcomes, cases)[0], strict=True):
+        with subtests.test(f"{case} {case.settings}"):
+            assert_same_changes(found, plain_outcome(case), tolerance)
+
+
+@on_each_rank_count
+@in_each_memory
+@pytest.mark.parametrize("placement", ["table_wise", "row_wise", "column_wise", "table_row_wise"])
+def test_every_placement_and_optimizer_changes_as_the_plain_back_end(placement, settings, ranks, subtests):
     cases = [
         Case(optimizer, placement, regularised, settings)
-        for placement in PLACEMENTS
-        for optimizer in ("sgd", "adagrad", "rowwise_adagrad", "adam")
-        for regularised, settings in ((False, {}), (True, {}), (False, CACHED))
+        for optimizer in OPTIMIZERS
+        for regularised in (False, True)
         if (placement, optimizer) != ("column_wise", "rowwise_adagrad")
     ]
-    for case, found in zip(cases, on_ranks(RANKS, outcomes, cases)):
-        with subtests.test(f"{case} {case.settings}"):
-            assert_same_changes(found, plain_outcome(case))
+    assert_parity(ranks, cases, subtests)
 
 
-def test_lossy_settings_stay_close():
+def test_tables_of_one_column_and_the_plain_back_end_itself(subtests):
+    cases = [Case("rowwise_adagrad", regularised=True, model=model) for model in ("lr", "wide_deep")]
+    assert_parity(1, cases + [Case(optimizer, settings={"backend": "plain"}) for optimizer in OPTIMIZERS], subtests)
+
+
+@on_each_rank_count
+def test_lossy_settings_stay_close(ranks, subtests):
     cases = [Case("adagrad", "row_wise", settings={"dtype": "fp16"})]
-    cases += [Case("sgd", "mixed", settings={"exchange": kind}) for kind in ("fp16", "bf16") if RANKS > 1]
-    for case, found in zip(cases, on_ranks(RANKS, outcomes, cases)):
-        assert_same_changes(found, plain_outcome(case), tolerance=0.1)
+    exchanges = ["fp16", *["bf16"] * bool(GPUS)] if ranks > 1 else []
+    assert_parity(
+        ranks, cases + [Case("sgd", "mixed", settings={"exchange": kind}) for kind in exchanges], subtests, 0.1
+    )
+
+
+def rows_that_one_step_moves(rows):
+    network = Network(
+        catalog.build(Schema((IdFeature("a", "a", rows),)), catalog.find("dnn").options(name="dnn")), Binary()
+    )
+    engine = make_engine(network, TablesConfig(dtype="fp16"), join(), 2)
+    engine.set_table_rate(0.1)
+    (weights,) = (shard.tensor for shard in engine.shards() if shard.part == WEIGHTS)
+    weights[-1] = 1
+    batch = Batch(torch.tensor([5, rows - 1]), torch.ones(1, 2, dtype=torch.int32), [2], {LABEL: torch.arange(2.0)}, 2)
+    list(engine.train(iter([batch])))
+    weights[-1] -= 1
+    return torch.cat([part.any(dim=1) for part in weights.split(1 << 24)]).nonzero().flatten().tolist()
+
+
+def test_a_table_of_over_two_billion_values_is_updated_at_its_end():
+    rows = 140_000_000 if GPUS else 1000
+    assert run_ranks(1, rows_that_one_step_moves, rows) == [[5, rows - 1]]
 
 
 def unbroken_and_resumed(case):
@@ -56,9 +97,10 @@ def unbroken_and_resumed(case):
     return [whole_tables(engine.shards(), ranks) for engine in (first, second)]
 
 
-@pytest.mark.parametrize("settings", [{}, CACHED], ids=["gpu", "cached"])
-@pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adam"])
-def test_a_resumed_engine_goes_on_as_an_unbroken_one(optimizer, settings):
-    unbroken, resumed = on_ranks(RANKS, unbroken_and_resumed, Case(optimizer, "row_wise", settings=settings))
+@on_each_rank_count
+@in_each_memory
+@pytest.mark.parametrize("optimizer", ["rowwise_adagrad", pytest.param("adam", marks=needs_a_gpu)])
+def test_a_resumed_engine_goes_on_as_an_unbroken_one(optimizer, settings, ranks):
+    unbroken, resumed = run_ranks(ranks, unbroken_and_resumed, Case(optimizer, "row_wise", settings=settings))[0]
     for key, values in unbroken.items():
         np.testing.assert_allclose(resumed[key], values, rtol=0, atol=1e-3 * np.abs(values).max(), err_msg=str(key))

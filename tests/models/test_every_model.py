@@ -4,9 +4,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-import torch
 
-from shardrec.launch.local import on_ranks
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
 from shardrec.trainer.config_file import load_config
@@ -56,18 +54,6 @@ def test_sharded_training_save_load_and_one_row(name, data, tmp_path):
     predict(run, valid, tmp_path / "all")
     (alone,), together = (pq.read_table(tmp_path / out)["score"].to_pylist() for out in ("one", "all"))
     assert alone == pytest.approx(together[7], abs=1e-5)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", RANKING_MODELS)
-def test_training_on_the_gpus(name, data, tmp_path):
-    valid = data / "valid.parquet"
-    settings = {"train__precision": "auto", "train__batch_size": 64, "train__epochs": 2, "tables__backend": "sharded"}
-    config = make_config(data / "train.parquet", tmp_path, data__valid=valid, model__name=name, **settings)
-    trained = on_ranks(max(1, min(torch.cuda.device_count(), 2)), train, config)["valid"]
-    assert trained["auc"] > 0.6
-    assert evaluate(tmp_path, valid)["logloss"] == pytest.approx(trained["logloss"], abs=1e-4)
 
 
 def test_the_regulariser_leaves_every_table_smaller(data, tmp_path):

@@ -1,5 +1,6 @@
 """Short ways to write data, make configs and call the command."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,13 @@ import pyarrow.parquet as pq
 from shardrec.trainer.config import Config
 from shardrec.trainer.config_file import override
 
-SHARDREC = str(Path(sys.executable).with_name("shardrec"))
+
+def program(name):
+    """The one that was installed with this Python, or else the one on the path."""
+    return shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
+
+
+SHARDREC = program("shardrec")
 
 
 def write(path, columns, **options):
