@@ -16,6 +16,10 @@ class UserError(Exception):
     """The exit status of the command."""
 
 
+class HostError(UserError):
+    """This machine is at fault, and another may do. A scheduler tries the job again."""
+
+
 def nearest(word: str, choices: Iterable[str], likeness: float = 0) -> str:
     """A sentence that suggests the choice most like `word`, or nothing if none has that `likeness`, from 0 to 1."""
     match = difflib.get_close_matches(word, list(choices), n=1, cutoff=likeness)
