@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardrec.models.errors import UserError
+from shardrec.sharding.devices import CPU, choose_device
 from shardrec.sharding.watch import Watch, connect, stuck_seconds
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     local_size: int = 1
-    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    device: torch.device = CPU
     group: Any = None
     second_group: Any = None
 
@@ -104,15 +104,7 @@ def join() -> Ranks:
     """Joins the job described by torchrun's variables, or stands alone. NCCL serves GPUs, and gloo the CPU."""
     size = int(os.environ.get("WORLD_SIZE", 1))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        if local_size > torch.cuda.device_count():
-            raise UserError(
-                f"{local_size} ranks on this host need as many GPUs, and it has {torch.cuda.device_count()}. "
-                "Use fewer ranks, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
-            )
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
+    device = choose_device(int(os.environ.get("LOCAL_RANK", 0)), local_size)
     if size == 1:
         return Ranks(device=device)
     rank = int(os.environ["RANK"])
