@@ -7,9 +7,15 @@ import sys
 import tempfile
 import time
 import traceback
+from functools import cache
 from pathlib import Path
 
+import torch
+
 from shardrec.models.errors import UserError
+
+# Importing FBGEMM asks whether CUDA is there. Asked in the usual way, that starts CUDA, which no fork could then use.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["shardrec.sharding.sharded", "shardrec.trainer.train", "shardrec.trainer.scoring"])
@@ -18,7 +24,7 @@ CONTEXT.set_forkserver_preload(["shardrec.sharding.sharded", "shardrec.trainer.t
 def start_ranks(folder, size, function, *arguments):
     """Starts `function(*arguments)` on each rank, and returns the processes. `folder` must be new."""
     processes = [
-        CONTEXT.Process(target=_rank, args=(Path(folder), rank, size, dict(os.environ), function, arguments))
+        _context().Process(target=_rank, args=(Path(folder), rank, size, dict(os.environ), function, arguments))
         for rank in range(size)
     ]
     for process in processes:
@@ -45,11 +51,35 @@ def run_ranks(size, function, *arguments, timeout=240):
         return [pickle.loads(Path(folder, f"result-{rank}").read_bytes()) for rank in range(size)]
 
 
+def place(rank, size, gpus):
+    """A rank's variables. NCCL refuses a GPU that appears twice on a host, so ranks that share one pose as nodes."""
+    if not 0 < gpus < size:
+        return {"LOCAL_RANK": str(rank)}
+    node = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    return node | {"NCCL_HOSTID": f"node-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+@cache
+def _context():
+    """If the server's imports have started CUDA all the same, each rank is a new interpreter."""
+    if not torch.cuda.device_count():
+        return CONTEXT
+    trial = CONTEXT.Process(target=_start_cuda)
+    trial.start()
+    trial.join()
+    return multiprocessing.get_context("spawn") if trial.exitcode else CONTEXT
+
+
+def _start_cuda():
+    torch.ones(1, device="cuda")
+
+
 def _rank(folder, rank, size, environment, function, arguments):
     from shardrec.sharding.ranks import RENDEZVOUS, join
 
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(environment, RANK=str(rank), WORLD_SIZE=str(size))
     os.environ[RENDEZVOUS] = f"file://{folder}/rendezvous"
+    os.environ.update(place(rank, size, torch.cuda.device_count()))  # Only here, after the fork, may CUDA start.
     try:
         (folder / f"result-{rank}").write_bytes(pickle.dumps(function(*arguments)))
         join().barrier()
