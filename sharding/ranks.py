@@ -14,8 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardrec.sharding import fabric
+from shardrec.sharding.backlog import Backlog, record_starts
 from shardrec.sharding.devices import CPU, choose_device
-from shardrec.sharding.watch import Watch, connect, stuck_seconds
+from shardrec.sharding.stall import stuck_seconds
+from shardrec.sharding.watch import Watch, connect
 
 T = TypeVar("T")
 
@@ -36,6 +39,8 @@ class Ranks:
     device: torch.device = CPU
     group: Any = None
     second_group: Any = None
+    all_to_all_rate: float | None = None
+    """Bytes a second that each rank sent to the others when the job began. One rank has none."""
 
     @property
     def leader(self) -> bool:
@@ -106,18 +111,22 @@ def join() -> Ranks:
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     device = choose_device(int(os.environ.get("LOCAL_RANK", 0)), local_size)
     if size == 1:
+        if device.type == "cuda" and "TORCHELASTIC_RUN_ID" in os.environ:  # Any other process is not ours to end.
+            atexit.register(Watch(0, [socket.gethostname()], {}, Backlog(device, None)).close)
         return Ranks(device=device)
     rank = int(os.environ["RANK"])
     if not dist.is_initialized():
-        # The watch names a stuck rank well before this timeout, which names none.
-        timeout = timedelta(seconds=max(1800, 2 * stuck_seconds()))
-        dist.init_process_group(_backend(device), os.environ.get(RENDEZVOUS), timeout, size, rank)
+        record_starts()
+        dist.init_process_group(_backend(device), os.environ.get(RENDEZVOUS), _backstop(device), size, rank)
     group, second_group = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
     ranks = Ranks(rank, size, local_size, device, group, second_group)
     hosts = ranks.gather(socket.gethostname())
     host = None if local_size == size else os.environ.get("MASTER_ADDR", hosts[0])
     peers = connect(rank, size, host, lambda value: ranks.from_leader(lambda: value))
-    atexit.register(Watch(rank, hosts, peers, table_group(ranks)._get_sequence_number_for_group).close)
+    atexit.register(Watch(rank, hosts, peers, Backlog(device, table_group(ranks))).close)
+    with _waiting():  # NCCL connects in its first collective, before the flight recorder hears of it.
+        ranks = replace(ranks, all_to_all_rate=fabric.measure_rate(ranks))
+    fabric.log_rate(ranks)
     return ranks
 
 
@@ -142,3 +151,11 @@ def _waiting() -> AbstractContextManager[None]:
 
 def _backend(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
+
+
+def _backstop(device: torch.device) -> timedelta:
+    """The collectives' own timeout, which names no rank, and so comes after the watch's.
+
+    NCCL's follows closely, as a hung driver can freeze the watches of all ranks. Nothing does that on the CPU.
+    """
+    return timedelta(seconds=stuck_seconds() + 120 if device.type == "cuda" else max(1800, 2 * stuck_seconds()))

@@ -1,4 +1,4 @@
-"""Ends a job whose rank has died, frozen or got stuck, with one message that names the rank.
+"""Ends a job whose rank has died, frozen or got stuck, or whose GPU or network hangs, with one message that says so.
 
 A collective cannot say whom it is waiting for. So each rank keeps a socket to rank 0, and a thread sends its pulse
 there once a second. Rank 0 judges the others, and they judge rank 0.
@@ -11,50 +11,19 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, NoReturn
+from itertools import count
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import psutil
+from shardrec.sharding.pulse import Effort, Pulse, main_thread_place
+from shardrec.sharding.stall import Stall, stuck_seconds
 
-STUCK_SECONDS = "SHARDREC_STUCK_SECONDS"
-"""The variable that says how long a rank may be silent or stuck."""
+if TYPE_CHECKING:
+    from shardrec.sharding.backlog import Backlog
 
 _DEATH_BEATS = 5
 """A rank that ends without a farewell is given this long, in case the whole job is ending."""
-
-
-class Pulse(NamedTuple):
-    exchanges: int = 0
-    """Collectives begun on the tables' group."""
-    waiting: bool = False
-    """For a message from another rank."""
-    working: bool = True
-    place: str = ""
-
-
-def stuck_seconds() -> int:
-    return int(os.environ.get(STUCK_SECONDS, 600))
-
-
-class Stall:
-    """Finds the ranks that hold the others up. Long work on one rank, such as fitting, is not a stall."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.exchanges: list[int] = []
-        self.unequal = self.idle = 0
-
-    def culprits(self, pulses: Mapping[int, Pulse]) -> list[int]:
-        """Takes each beat's pulses."""
-        exchanges = [pulse.exchanges for pulse in pulses.values()]
-        self.unequal = self.unequal + 1 if exchanges == self.exchanges and len(set(exchanges)) > 1 else 0
-        self.exchanges = exchanges
-        idle = any(pulse.waiting for pulse in pulses.values()) and not any(pulse.working for pulse in pulses.values())
-        self.idle = self.idle + 1 if idle else 0
-        if self.unequal >= self.limit:
-            return [rank for rank, pulse in pulses.items() if pulse.exchanges == min(exchanges)]
-        return [rank for rank, pulse in pulses.items() if not pulse.waiting] if self.idle >= self.limit else []
 
 
 class Watch:
@@ -63,17 +32,17 @@ class Watch:
     running: "Watch | None" = None
     """The watch of the job that this process has joined."""
 
-    def __init__(
-        self, rank: int, hosts: Sequence[str], peers: dict[int, socket.socket], exchanges: Callable[[], int]
-    ) -> None:
-        self.rank, self.hosts, self.peers, self.exchanges = rank, hosts, peers, exchanges
+    def __init__(self, rank: int, hosts: Sequence[str], peers: dict[int, socket.socket], backlog: "Backlog") -> None:
+        self.rank, self.hosts, self.peers, self.backlog = rank, hosts, peers, backlog
         self.limit = stuck_seconds()
         self.report: Callable[[str], None] | None = None
         """Takes the job's last message on every rank. Without it, one rank prints the message."""
         self.pulses = dict.fromkeys([rank, *peers], Pulse())
         self.silence = dict.fromkeys(peers, 0)
         self.dead: list[int] = []
-        self._waits: set[int] = set()
+        self._waits: dict[int | None, int] = {}
+        """The number of the message for which each thread waits."""
+        self._messages = count(1)
         self._closed = threading.Event()
         self._sending, self._ending = threading.Lock(), threading.Lock()
         for peer in peers:
@@ -84,17 +53,19 @@ class Watch:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        self._waits.add(threading.get_ident())
+        thread = threading.get_ident()
+        self._waits[thread] = next(self._messages)
         try:
             yield
         finally:
-            self._waits.discard(threading.get_ident())
+            self._waits.pop(thread, None)
 
     def close(self) -> None:
         """Tells the others that this rank's end is no fault."""
         if not self._closed.is_set():
             self._closed.set()
             self._beater.join()
+            self.backlog.close()
             self._send(left=True)
             Watch.running = None
 
@@ -121,13 +92,13 @@ class Watch:
                     self._end(f"rank {peer}: {note['failed']}", note["status"])
                 if "ended" in note:
                     self._end(note["ended"], note["status"], speak=False)
-                self.pulses[peer] = Pulse(*note["pulse"])
+                self.pulses[peer] = Pulse.from_json(note["pulse"])
         self.dead.append(peer)
 
     def _beat(self) -> None:
-        stall, effort, mourning = Stall(self.limit), _Effort(), 0
+        stall, effort, mourning = Stall(self._name), Effort(), 0
         while not self._closed.wait(1):
-            self.pulses[self.rank] = Pulse(self.exchanges(), bool(self._waits), effort.made(), _place())
+            self.pulses[self.rank] = self._pulse(effort)
             self._send(pulse=self.pulses[self.rank])
             mourning += bool(self.dead)
             if mourning >= min(_DEATH_BEATS, self.limit):
@@ -138,13 +109,13 @@ class Watch:
                 self.silence[peer] += 1
                 if beats >= self.limit:
                     self._end(f"{self._name(peer)} has been silent for {self.limit} s: it is frozen or cut off.")
-            culprits = [] if self.rank else stall.culprits(pulses)
-            if culprits and 2 * max(silence.values(), default=0) <= self.limit:  # A silent rank's pulse is stale.
-                first, more = culprits[0], f", as are {len(culprits) - 1} more" * (len(culprits) > 1)
-                self._end(
-                    f"{self._name(first)} is stuck in {pulses[first].place}{more}: the others have waited "
-                    f"{self.limit} s. If it is only slow, raise {STUCK_SECONDS}."
-                )
+            verdict = None if self.rank else stall.verdict(pulses, self.limit)
+            if verdict and 2 * max(silence.values(), default=0) <= self.limit:  # A silent rank's pulse is stale.
+                self._end(verdict)
+
+    def _pulse(self, effort: Effort) -> Pulse:
+        message = self._waits.get(threading.main_thread().ident, 0)
+        return Pulse(*self.backlog.check(self.limit), bool(self._waits), message, effort.made(), main_thread_place())
 
     def _end(self, message: str, status: int = 1, speak: bool | None = None) -> NoReturn:
         """The main thread may be inside a collective that will never return, so this ends the process."""
@@ -176,31 +147,6 @@ class Watch:
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} (on {self.hosts[rank]})"
-
-
-class _Effort:
-    """Whether the process has computed anything. Daemon threads, like a library's pollers, tick over regardless."""
-
-    def __init__(self) -> None:
-        self.own = self.total = 0.0
-
-    def made(self) -> bool:
-        ours = {thread.native_id for thread in threading.enumerate() if not thread.daemon}
-        own = sum(t.user_time + t.system_time for t in psutil.Process().threads() if t.id in ours)
-        total = time.process_time()
-        made = own != self.own or total - self.total > 0.2
-        self.own, self.total = own, total
-        return made
-
-
-def _place() -> str:
-    """The main thread's innermost call outside the standard library."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
-        frame = frame.f_back
-    return (
-        f"{frame.f_code.co_name} ({os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno})" if frame else "exit"
-    )
 
 
 def connect(rank: int, size: int, host: str | None, share: Callable[[Any], Any]) -> dict[int, socket.socket]:

@@ -51,6 +51,18 @@ def run_ranks(size, function, *arguments, timeout=240):
         return [pickle.loads(Path(folder, f"result-{rank}").read_bytes()) for rank in range(size)]
 
 
+def exit_codes(processes, timeout=120):
+    """Waits for all to end by themselves. The code of one that does not is None."""
+    deadline = time.monotonic() + timeout
+    try:
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
 def place(rank, size, gpus):
     """A rank's variables. NCCL refuses a GPU that appears twice on a host, so ranks that share one pose as nodes."""
     if not 0 < gpus < size:
