@@ -1,42 +1,20 @@
-"""Picks a back end, and explains when the sharded one cannot load."""
+"""Picks a back end."""
 
-import importlib
 import logging
-import shlex
-import sys
 import warnings
-from functools import cache
 
 from shardrec.models.errors import UserError
 from shardrec.models.network import Network
 from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.engine import Engine
+from shardrec.sharding.fbgemm import fbgemm_fault, require_fbgemm
 from shardrec.sharding.plain import PlainEngine
 from shardrec.sharding.ranks import Ranks
 
-CPU_BUILD = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps fbgemm-gpu-cpu==1.8.0"
 _UNPLANNED_ROWS = 100_000_000
 """Beyond this many single values, the planner should say whether they fit."""
 
 log = logging.getLogger(__name__)
-
-
-@cache
-def fbgemm_fault() -> str | None:
-    """Why FBGEMM and TorchRec cannot be imported, if they cannot."""
-    # They log and warn about their own internals, some of it on the root logger.
-    previous = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            importlib.import_module("fbgemm_gpu")
-            importlib.import_module("torchrec")
-    except (ImportError, OSError, RuntimeError, AttributeError) as error:
-        return str(error).partition("\n")[0]
-    finally:
-        logging.disable(previous)
-    logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)  # It scolds the train pipeline's tracer.
-    return None
 
 
 def is_sharded(config: TablesConfig, ranks: Ranks) -> bool:
@@ -45,17 +23,10 @@ def is_sharded(config: TablesConfig, ranks: Ranks) -> bool:
             raise UserError("tables.backend=plain runs in one process. Use one rank, or the sharded back end.")
         return False
     if ranks.size > 1 or config.backend == "sharded":
-        require_fbgemm("sharded tables need")
-    if fault := fbgemm_fault():
-        log.warning(
-            f"FBGEMM cannot load, so tables use the plain back end. For sharded tables on a CPU, run: {CPU_BUILD}"
-        )
+        require_fbgemm("sharded tables need", ranks.device)
+    if fault := fbgemm_fault(ranks.device):
+        log.warning(f"tables use the plain back end, as sharded ones need FBGEMM, and {fault}")
     return not fault
-
-
-def require_fbgemm(need: str) -> None:
-    if fault := fbgemm_fault():
-        raise UserError(f"{need} FBGEMM, which cannot load ({fault}). Without a GPU, run: {CPU_BUILD}")
 
 
 def make_engine(network: Network, config: TablesConfig, ranks: Ranks, batch: int, training: bool = True) -> Engine:

@@ -21,7 +21,6 @@ CPU = torch.device("cpu")
 _DEVICE_FILES = Path("/dev")
 _OLDEST_DRIVERS = {12: 525, 13: 580}
 """For each major version of CUDA."""
-_CUDA_12_INDEX = "cu126"
 _USE_THE_CPU = "set CUDA_VISIBLE_DEVICES= to run on the CPU"
 
 
@@ -42,7 +41,7 @@ def choose_device(local_rank: int, local_size: int) -> torch.device:
         raise HostError(shortage) if insisted else UserError(f"{shortage} Use fewer ranks, or {_USE_THE_CPU}.")
     device = torch.device("cuda", local_rank)
     if fault := launch_fault(device, lambda ones: ones.cumsum(0)):
-        advice = f" For torch's build with the most kernels for older GPUs, run: {install_cuda_builds(_CUDA_12_INDEX)}"
+        advice = f" For the builds that serve older GPUs, run: {install_cuda_builds(cuda_12=True)}"
         raise HostError(f"torch cannot run on {name_gpu(device)}: {fault}." + (advice if lacks_kernel(fault) else ""))
     return device
 
@@ -125,7 +124,7 @@ def _driver_fault() -> str | None:
     if served[0] >= needed:
         return None
     driver = f"driver {_OLDEST_DRIVERS[needed]} or newer" if needed in _OLDEST_DRIVERS else "a newer driver"
-    other_build = f", or run: {install_cuda_builds(_CUDA_12_INDEX)}" if served[0] == 12 else "."
+    other_build = f", or run: {install_cuda_builds(cuda_12=True)}" if served[0] == 12 else "."
     return (
         f"the NVIDIA driver serves CUDA {served[0]}.{served[1]}, and torch {torch.__version__} is built for "
         f"CUDA {torch.version.cuda}. Install {driver}{other_build}"

@@ -3,6 +3,7 @@
 Their own metadata does not enforce a match, and a mismatched FBGEMM can crash the process that imports it.
 """
 
+import os
 import re
 import shlex
 import sys
@@ -14,10 +15,10 @@ from typing import NamedTuple
 MATCHED = {"2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
 """For each release of torch, that of TorchRec and of FBGEMM."""
 
+MODULES = {"torch": "torch", "torchrec": "TorchRec", "fbgemm_gpu": "FBGEMM"}
+
 _STAMPS = {"torch": "version.py", "torchrec": "version.py", "fbgemm_gpu": "docs/target.default.json.py"}
 """The file in which each library's build wrote its version."""
-
-_NAMES = {"torch": "torch", "torchrec": "TorchRec", "fbgemm_gpu": "FBGEMM"}
 
 
 class Installed(NamedTuple):
@@ -53,17 +54,19 @@ def installed(module: str) -> Installed | None:
 
 def mismatch(gpu: bool) -> str | None:
     """Names the installed releases and the command that mends them, unless they are a matched set."""
-    found = {module: copy for module in _STAMPS if (copy := installed(module))}
+    found = {module: copy for module in MODULES if (copy := installed(module))}
     torch = _nearest_torch()
-    wanted = dict.fromkeys(_STAMPS, MATCHED[torch]) | {"torch": torch}
+    wanted = dict.fromkeys(MODULES, MATCHED[torch]) | {"torch": torch}
     if all(copy.release in (None, wanted[module]) for module, copy in found.items()):
         return None
-    listed = ", ".join(f"{_NAMES[module]} {copy.version}" for module, copy in found.items())
-    commands = [pip_install(f"torch=={torch}.*")] if found["torch"].release != torch else []
+    listed = ", ".join(f"{MODULES[module]} {copy.version}" for module, copy in found.items())
+    commands = [] if found["torch"].release in (None, torch) else [pip_install(f"torch=={torch}.*")]
     commands.append(install_libraries(gpu))
+    hiding = {str(copy.folder) for copy in found.values()} & set(os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    first = f"take {' and '.join(sorted(hiding))} off PYTHONPATH and " if hiding else ""
     return (
         f"{listed} are not a matched set: torch {torch} goes with TorchRec and FBGEMM {MATCHED[torch]}. "
-        f"To mend that, run: {' && '.join(commands)}"
+        f"To mend that, {first}run: {' && '.join(commands)}"
     )
 
 
@@ -77,9 +80,9 @@ def install_libraries(gpu: bool) -> str:
     return pip_install("--force-reinstall", "--no-deps", _fbgemm(gpu), f"torchrec=={MATCHED[_nearest_torch()]}.*")
 
 
-def install_cuda_builds(index: str | None = None) -> str:
-    """The command that installs torch and FBGEMM for CUDA: PyPI's builds, or those of a PyTorch `index` like cu126."""
-    source = ["--index-url", f"https://download.pytorch.org/whl/{index}"] if index else []
+def install_cuda_builds(cuda_12: bool = False) -> str:
+    """The command that installs torch and FBGEMM for CUDA. PyPI's builds are for CUDA 13, and for fewer GPUs."""
+    source = ["--index-url", "https://download.pytorch.org/whl/cu126"] if cuda_12 else []
     return pip_install("--force-reinstall", f"torch=={_nearest_torch()}.*", _fbgemm(gpu=True), *source)
 
 

@@ -9,8 +9,8 @@ from shardrec.models.interaction.collaborative_catalog import LeavesOptions, Pai
 from shardrec.models.options import DataSize
 from shardrec.models.regulariser import COUNT_SLOTS
 from shardrec.models.retrieval import catalog as retrieval
-from shardrec.sharding.backends import require_fbgemm
 from shardrec.sharding.cluster import Cluster
+from shardrec.sharding.fbgemm import require_fbgemm
 from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.config import Config
 from shardrec.trainer.config_file import override

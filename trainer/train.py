@@ -38,7 +38,7 @@ def train(config: Config, fitted: Location | None = None, on_validation: OnValid
         refuse_credentials(str(value))
     config = defaults.with_absolute_paths(config)
     ranks = join()
-    if ranks.size > 1:
+    if ranks.size > 1 or config.tables.backend == "sharded":
         is_sharded(config.tables, ranks)  # Refuses now, and not after the features are fitted.
     hardware.use_cores(ranks, config.train.threads)
     folder = RunFolder(config.out or "")

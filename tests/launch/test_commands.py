@@ -48,7 +48,7 @@ def test_without_fbgemm_one_rank_trains_and_two_are_refused(clicks, tmp_path):
     options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}, "cwd": tmp_path}
     one, two = shardrec(*words, "out=one", **options), shardrec(*words, "out=two", "--ranks", 2, **options)
     assert (one.returncode, two.returncode) == (0, 1)
-    assert one.stderr.count("--no-deps fbgemm-gpu-cpu==") == two.stderr.count("--no-deps fbgemm-gpu-cpu==") == 1
+    assert one.stderr.count("--no-deps 'fbgemm-gpu-cpu==") == two.stderr.count("--no-deps 'fbgemm-gpu-cpu==") == 1
 
 
 def test_breakpoint_works_under_debug(clicks, tmp_path):
