@@ -128,4 +128,6 @@ class _WithoutDrawing(TorchFunctionMode):
     """Leaves new tables at zero. TorchRec's random values take minutes for a billion rows, and are never used."""
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func is torch.Tensor.uniform_ else func(*args, **kwargs or {})
+        if func in (torch.Tensor.uniform_, torch.nn.init.uniform_):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
