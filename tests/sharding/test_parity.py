@@ -36,12 +36,12 @@ def on_hosts_of_two(cases):
 
 
 # One test for each rank count, so that its ranks start once however the tests are spread over processes.
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [1, 2, 3])
 def test_every_placement_starts_and_changes_as_the_plain_back_end(size, subtests):
     for case, found in zip(CASES, on_ranks(size)):
         with subtests.test(str(case)):
             expected = plain_outcome(case)
-            assert case.placement in found.placements or len(found.placements) == 3
+            assert case.placement in found.placements or (case.placement == "mixed" and len(found.placements) == 3)
             for key, values in expected.start.items():
                 np.testing.assert_array_equal(found.start[key], values)
             assert_same_changes(found, expected)

@@ -62,6 +62,24 @@ def test_a_shuffled_epoch_is_one_order_from_wherever_it_is_read(tmp_path, monkey
     assert whole == read(source, seed=(1, 0)) != read(source, seed=(1, 1))
 
 
+@pytest.mark.parametrize("threads", [2, 16])
+def test_threads_change_neither_the_order_nor_which_error_comes_first(tmp_path, monkeypatch, threads):
+    monkeypatch.setattr(reader, "WINDOW_ROWS", 100)
+    source, spans = numbered(tmp_path, [700, 800], 30), [(333, 1500), (5, 31)]
+    alone = [read(source, spans, seed) for seed in (None, (1, 0))]
+    source.threads = threads
+    assert [read(source, spans, seed) for seed in (None, (1, 0))] == alone
+
+    def encode(batch):
+        if late := [row for row, n in enumerate(batch["n"].to_pylist()) if n >= 710]:
+            raise reader.BadValue("n", "is too large", "it must be small", late[0])
+        return Rows({"n": batch["n"].to_numpy()}, len(batch))
+
+    source.encode = encode
+    with pytest.raises(UserError, match=r'part-1\.parquet: column "n" is too large \(row 11\)'):
+        read(source)
+
+
 def test_one_huge_sorted_row_group_is_still_mixed(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "WINDOW_ROWS", 400)
     source = numbered(tmp_path, [20_000], group=20_000)
