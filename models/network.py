@@ -36,6 +36,10 @@ class Network(nn.Module):
         self.regulariser = regulariser
         self.zero_collision: set[str] = set()
         """The features' tables whose ids are 62-bit keys, to which the back end gives rows as they arrive."""
+        self.longest: dict[str, int] = {}
+        """The most ids that an example can have, for the lookups of which that is known."""
+        self.growth = 1
+        """Examples in a training step for each row of the batch, where negatives are drawn."""
         self.bf16 = False
         self.graphed = False
         """Whether a back end may replay training steps as a CUDA graph, without running their Python again."""

@@ -33,12 +33,18 @@ class Memory:
 
 
 def shard_memory(
-    rows: int, columns: int, config: TablesConfig, reads: float = 0, cached: bool = False, mapped: bool = False
+    rows: int,
+    columns: int,
+    config: TablesConfig,
+    reads: float = 0,
+    ids: float = 0,
+    cached: bool = False,
+    mapped: bool = False,
 ) -> Memory:
-    """`reads` is how many rows the shard gives out in a step."""
+    """`reads` is how many rows the shard gives out in a step, and `ids` how many it is asked for."""
     weights = rows * columns * (2 if config.dtype == "fp16" else 4)
     state = 4 * rows * {"sgd": 0, "rowwise_adagrad": 1, "adagrad": columns, "adam": 2 * columns}[config.optimizer]
-    buffers = round(reads * (2 * 8 + 2 * 4 * columns))
+    buffers = round(2 * 8 * max(ids, reads) + 2 * 4 * reads * columns)
     if not cached:
         return Memory(weights, state, _MAP_BYTES * rows * mapped, buffers)
     # FBGEMM keeps row-wise state on the GPU, with 4 bytes for each row and 16 for each cached one. It builds the

@@ -34,8 +34,10 @@ def check_settings(config: TablesConfig, tables: Collection[str], mapped: Collec
         raise UserError("tables.exchange=bf16 needs GPUs: TorchRec does not send bf16 between CPU ranks. Use fp16.")
 
 
-def offered(table: Table, pooled: bool, mapped: bool, config: TablesConfig, cluster: Cluster, room: int) -> list[str]:
-    """`room` is one rank's memory for tables."""
+def offered(
+    table: Table, pooled: bool, mapped: bool, config: TablesConfig, cluster: Cluster, room: int, busy: bool
+) -> list[str]:
+    """`room` is one rank's memory for tables. A `busy` table is read too much to stay whole, however small it is."""
     obstacles = {
         "table_wise": None,
         "row_wise": _too_short(table, cluster.ranks, 3 if mapped else 1),  # A map keeps two for itself.
@@ -57,16 +59,16 @@ def offered(table: Table, pooled: bool, mapped: bool, config: TablesConfig, clus
             raise UserError(f'tables.placement: "{table.name}" cannot be {asked}: {obstacles[asked]}.')
         return [asked]
     size = shard_memory(table.rows, table.kernel_width, config).device
-    if not mapped and (cluster.ranks == 1 or size < _WORTH_SPLITTING * room):
+    if not mapped and not busy and (cluster.ranks == 1 or size < _WORTH_SPLITTING * room):
         return ["table_wise"]
     if 1 in (cluster.hosts, cluster.ranks_per_host):  # It would be row_wise or table_wise by another name.
         del obstacles["table_row_wise"]
     return [placement for placement, obstacle in obstacles.items() if not obstacle]
 
 
-def column_block(table: Table, config: TablesConfig, cluster: Cluster) -> int | None:
-    """TorchRec cuts blocks of 128 columns, which would leave a narrow table whole though asked to split it."""
-    if _asked(table, config) != "column_wise":
+def column_block(table: Table, config: TablesConfig, cluster: Cluster, busy: bool) -> int | None:
+    """TorchRec cuts blocks of 128 columns, which would leave a narrow table whole though it has to be split."""
+    if not busy and _asked(table, config) != "column_wise":
         return None
     width = table.kernel_width
     return max((b for b in range(4, min(width // cluster.ranks, _WIDEST_ON_CUDA) + 1, 4) if width % b == 0), default=4)

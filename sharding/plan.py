@@ -9,6 +9,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from shardrec.models.inputs import Table
 from shardrec.sharding.cluster import Cluster
+from shardrec.sharding.exchanges import Layout
 from shardrec.sharding.memory import Memory, show_bytes
 
 _MOST_TABLE_LINES = 8
@@ -17,11 +18,18 @@ _MOST_RANK_LINES = 4
 
 @dataclass(frozen=True)
 class Placed:
-    table: Table
-    placement: str
+    layout: Layout
     kernel: str
     shards: list[tuple[int, Memory]]
     """Each shard's rank and memory."""
+
+    @property
+    def table(self) -> Table:
+        return self.layout.table
+
+    @property
+    def placement(self) -> str:
+        return self.layout.placement
 
     @property
     def ranks(self) -> list[int]:

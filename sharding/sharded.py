@@ -17,6 +17,7 @@ from shardrec.sharding.collections import KeyedBatch, ShardableModel
 from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.direct import DirectForward
 from shardrec.sharding.engine import Engine
+from shardrec.sharding.exchange_guard import guarded
 from shardrec.sharding.planner import Job
 from shardrec.sharding.ranks import Ranks, table_group
 from shardrec.sharding.sharders import fuse_optimizer, sharders
@@ -97,6 +98,7 @@ class ShardedEngine(Engine):
         return TrainPipelineSparseDist(self.parallel, self.dense_optimizer, self.ranks.device)
 
     def _run(self, batches: Iterator[Batch]) -> Iterator[Result]:
+        batches = guarded(batches, self.plan, self.network.model.lookups)
         return (self._run_pipelined if self.pipelined else self._run_directly)(batches)
 
     def _run_directly(self, batches: Iterator[Batch]) -> Iterator[Result]:

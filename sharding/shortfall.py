@@ -1,6 +1,10 @@
-"""Makes a plan, or says by how much the tables do not fit and what would. Every remedy is tried on the planner."""
+"""Makes a plan, or says by how much the tables or the batch do not fit and what would.
+
+Every remedy is tried on the planner.
+"""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,14 +13,23 @@ from shardrec.models.errors import UserError
 from shardrec.sharding.cluster import MAX_RANKS
 from shardrec.sharding.memory import Memory, show_bytes
 from shardrec.sharding.plan import Plan
-from shardrec.sharding.planner import Job, find_plan
+from shardrec.sharding.planner import ExchangeTooLarge, Job, find_plan
 
 _Remedy = tuple[str, Job]
 
 
 def make_plan(job: Job) -> Plan:
-    if plan := find_plan(job):
-        return plan
+    try:
+        if plan := find_plan(job):
+            return plan
+    except ExchangeTooLarge as overflow:
+        if largest := _largest_batch(job):
+            raise UserError(
+                f"a batch of {job.batch:,} is too large: with every list at its longest, {overflow}. The largest "
+                f"that would do is train.batch_size={largest}. A lower max_length or width allows more."
+            ) from None
+        if _load(job) <= 1:
+            raise UserError(f"no batch is small enough: {overflow}. Lower max_length or the width.") from None
     kinds = [*_other_settings(job), _host_memory(job), _more_hosts(job), _fewer_rows(job)]
     remedies = [found for kind in kinds if (found := next((text for text, other in kind if _fits(other)), None))]
     advice = "".join(f"\n  - {remedy}" for remedy in remedies)
@@ -30,6 +43,13 @@ def _fits(job: Job) -> bool:
         return _load(job) <= 1 and find_plan(job) is not None
     except UserError:
         return False
+
+
+def _largest_batch(job: Job) -> int:
+    """Of as many rows on each rank, or zero if none would do."""
+    ranks = job.cluster.ranks
+    rows = range(1, -(-job.batch // ranks))
+    return ranks * bisect_left(rows, True, key=lambda each: not _fits(replace(job, batch=each * ranks)))
 
 
 def _least(job: Job) -> dict[str, tuple[Memory, int]]:

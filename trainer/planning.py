@@ -55,6 +55,8 @@ def _unknown_size(config: Config) -> str | None:
         return f"{options.name} takes its items from the data"
     if isinstance(options, LeavesOptions) or any(feature.type == "trees" for feature in config.features.values()):
         return "trees are grown on the data"
+    if config.negatives.draw and config.tables.regularisation != 0:
+        return "the regulariser counts drawn negatives in the data"
     for table, owner in table_owners(config.features).items():
         if not owner.rows:
             return f'the table "{table}" has a vocabulary, and no "rows"'

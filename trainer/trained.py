@@ -17,7 +17,7 @@ from shardrec.trainer.export.tables import stored_bytes
 from shardrec.trainer.memory import free_memory
 from shardrec.trainer.run_folder import RunFolder
 from shardrec.trainer.tasks.ranking import RankingTask
-from shardrec.trainer.tasks.task import INFERENCE_BATCH, Task, make_task
+from shardrec.trainer.tasks.task import Task, make_task
 
 
 def open_run(run: Path, ranks: Ranks, retrieval_advice: str | None = None) -> tuple[Task, Checkpoint]:
@@ -53,7 +53,8 @@ def load_run(run: Path, retrieval_advice: str | None = None) -> tuple[Task, Engi
         restore_model(network.model, checkpoint)
         engine = PlainEngine(network, task.config.tables, ranks, training=False)
     else:
-        engine = make_engine(network, task.config.tables, ranks, INFERENCE_BATCH[ranks.device.type], training=False)
+        rows = task.inference_rows(network.model.lookups)
+        engine = make_engine(network, task.config.tables, ranks, rows, training=False)
         checkpoint.restore(engine)
     fuse(network.model)
     return task, engine

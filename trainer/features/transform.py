@@ -1,5 +1,6 @@
 """The one transform from raw columns to table rows and numbers, for training, evaluation, prediction and export."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -52,6 +53,16 @@ class Features:
     def is_list(self, name: str) -> bool:
         spec = self.specs[name]
         return spec.type in ("ids", "history", "trees") or any(map(self.is_list, spec.of or ()))
+
+    def longest(self, name: str) -> int | None:
+        """The most ids that an example can have, or None for a list that nothing cuts."""
+        spec = self.specs[name]
+        if spec.type == "trees":
+            return self.trees[name].count
+        if spec.type == "cross":
+            members = [self.longest(member) for member in spec.of or ()]
+            return None if None in members else min(math.prod(filter(None, members)), MAX_LIST_LENGTH)
+        return self.max_length(spec) if self.is_list(name) else 1
 
     def zero_collision(self) -> set[str]:
         return {table for table, space in self.spaces.items() if space.encoding == "zero_collision"}

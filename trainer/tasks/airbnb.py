@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from shardrec.models.errors import UserError, nearest
-from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS, Schema
+from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS, Lookup, Schema
 from shardrec.models.retrieval.airbnb import own_context_of
 from shardrec.models.retrieval.catalog import AirbnbOptions
 from shardrec.trainer.data.batches import Sampler
@@ -78,6 +78,9 @@ class AirbnbTask(Item2VecTask[AirbnbOptions]):
 
     def bags(self, items: np.ndarray) -> Ragged:
         return self._similar.take(items)
+
+    def inference_length(self, lookup: Lookup) -> int:
+        return self.options.similar if lookup.feature == self.options.item else 1
 
     def item_inputs(self, items: np.ndarray) -> Rows:
         return super().item_inputs(items).plus({own_context_of(self.options.item): np.zeros(len(items), np.int32)})

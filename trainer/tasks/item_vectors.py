@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.models.errors import UserError, nearest
-from shardrec.models.inputs import UNSEEN_ROW
+from shardrec.models.inputs import UNSEEN_ROW, Lookup
 from shardrec.models.objectives import Objective
 from shardrec.models.retrieval.catalog import GraphOptions, SessionOptions
 from shardrec.models.retrieval.objectives import NegativeSampling
@@ -29,7 +29,6 @@ from shardrec.trainer.retrieval.catalogue import Catalogue
 from shardrec.trainer.retrieval.links import LinkMetrics
 from shardrec.trainer.retrieval.sessions import Sessions, consecutive
 from shardrec.trainer.tasks.retrieval import COUNTS, Queries, RetrievalTask
-from shardrec.trainer.tasks.task import INFERENCE_BATCH
 
 EDGES = ("sources", "targets", "weights")
 _SESSION_FADING = 0.5
@@ -112,6 +111,15 @@ class ItemVectorTask(RetrievalTask[SessionOptionsT]):
 
         return ParquetSource(data, [*self.edge_columns, *filter(None, [weight])], encode)
 
+    def longest(self, feature: str) -> int | None:
+        """A training example is a block of tokens, or a pair with its neighbourhoods, and not a row of the data."""
+        return None
+
+    def inference_length(self, lookup: Lookup) -> int:
+        """An example is an item, with its side features."""
+        side = self.sides.columns.get(lookup.feature)
+        return max(1, int(side.lengths.max(initial=0))) if isinstance(side, Ragged) else 1
+
     def objective(self) -> Objective:
         return NegativeSampling()
 
@@ -122,7 +130,7 @@ class ItemVectorTask(RetrievalTask[SessionOptionsT]):
         metrics = LinkMetrics(self.catalogue(engine), self.arrays[COUNTS] > 0, self.options.top)
         for rows in islice(self.own_batches(self.edges(self.dataset(data))), most_steps):
             sources, targets = (rows[name].values if len(rows) else np.zeros(0, np.int32) for name in EDGES[:2])
-            metrics.add(sources, targets, INFERENCE_BATCH[self.ranks.device.type])
+            metrics.add(sources, targets, self.query_rows)
         return {name: value for name, value in metrics.result().items() if name != "cold_auc" or self.config.data.items}
 
     def no_better_than_constant(self, metrics: Metrics, training_loss: float | None) -> bool:

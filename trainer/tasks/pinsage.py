@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shardrec.models.inputs import Lookup
 from shardrec.models.objectives import Objective
 from shardrec.models.retrieval.catalog import PinSageOptions
 from shardrec.models.retrieval.objectives import COUNTED, MaxMargin
@@ -55,6 +56,9 @@ class PinSageTask(GraphTask[PinSageOptions]):
             return self._node_rows(nodes, len(rows)).plus(dense)
 
         return Sampler(add_negatives)
+
+    def inference_length(self, lookup: Lookup) -> int:
+        return super().inference_length(lookup) * (1 + self.options.neighbours) ** self.options.layers
 
     def item_inputs(self, items: np.ndarray) -> Rows:
         return self._node_rows(items, len(items)).plus({QUERIES: np.arange(len(items))})

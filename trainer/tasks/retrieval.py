@@ -14,10 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardrec.models.errors import UserError
-from shardrec.models.inputs import RESERVED_ROWS
+from shardrec.models.inputs import RESERVED_ROWS, Lookup, Table
 from shardrec.models.network import Result
 from shardrec.models.retrieval.catalog import RetrievalOptions
 from shardrec.sharding.engine import Engine
+from shardrec.sharding.exchanges import USUAL_LENGTH, inference_rows
 from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.config import Config
 from shardrec.trainer.data.batches import Sampler
@@ -94,6 +95,13 @@ class RetrievalTask(Task, Generic[OptionsT]):
     def space(self) -> IdSpace:
         return self.features.spaces[self.options.item]
 
+    @property
+    def query_rows(self) -> int:
+        """Queries on each rank in a search. Every rank gets those of all, and serves the vectors of their items."""
+        width = self.options.width
+        items = Lookup(_LIKED, Table(self.options.item, self.space.rows, width, width), pooled=False)
+        return inference_rows([items], {_LIKED: USUAL_LENGTH}, self.ranks.size, INFERENCE_BATCH[self.ranks.device.type])
+
     def refuse(self, *keys: str, why: str = "") -> None:
         """Settings that cannot take effect must keep their defaults."""
         default = Config(model=type(self.options)(name=self.options.name))
@@ -131,7 +139,7 @@ class RetrievalTask(Task, Generic[OptionsT]):
     def own_batches(self, source: ParquetSource) -> Iterator[Rows]:
         """This rank's stretch in batches, in step with the other ranks: a batch may be empty, and has no columns."""
         start, stop = own_stretch(source.rows, self.ranks)
-        size = INFERENCE_BATCH[self.ranks.device.type]
+        size = self.query_rows
         sizes = (min(size, stop - low) for low in range(start, stop, size))
         return in_step(cut(source.read([(start, stop)]), sizes), Rows({}, 0), self.ranks)
 

@@ -1,6 +1,7 @@
 """What the loop needs to know about a family of models."""
 
 import importlib
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,13 +12,14 @@ import numpy as np
 import torch
 
 from shardrec.models import catalog
-from shardrec.models.inputs import Schema
+from shardrec.models.inputs import Lookup, Schema
 from shardrec.models.network import Network, Result
 from shardrec.models.objectives import Objective
 from shardrec.models.options import DataSize
 from shardrec.models.regulariser import Regulariser
 from shardrec.sharding.batch import Batch
 from shardrec.sharding.engine import Engine
+from shardrec.sharding.exchanges import USUAL_LENGTH, inference_rows
 from shardrec.sharding.ranks import Ranks
 from shardrec.sharding.shards import initialise
 from shardrec.trainer import next_day, pretrained
@@ -37,7 +39,7 @@ from shardrec.trainer.metrics.pointwise import Metrics
 from shardrec.trainer.storage import Location
 
 INFERENCE_BATCH = {"cpu": 2048, "cuda": 16_384}
-"""Rows on each rank."""
+"""The most rows on each rank. Long lists, wide rows and many ranks make it fewer."""
 _STARTED = "started:"
 """With a table's name, the key in the features' statistics of how many of its rows came from its `start`."""
 
@@ -120,7 +122,26 @@ class Task(ABC):
             regulariser = Regulariser(model.lookups, counts, int(self.features.statistics["rows"]), strength)
         network = Network(model, self.objective(), regulariser, self.frozen_tables())
         network.zero_collision = self.features.zero_collision()
+        network.longest = {read.feature: most for read in model.lookups if (most := self.longest(read.feature))}
+        if training:
+            network.growth = 1 + (self.config.negatives.draw or 0)
         return network
+
+    def longest(self, feature: str) -> int | None:
+        """The most ids that an example can have in a lookup, if that is known."""
+        return self.features.longest(feature) if feature in self.features.specs else None
+
+    def inference_length(self, lookup: Lookup) -> int:
+        """Ids to allow for in each example. A list that nothing cuts goes by its table's use in training."""
+        if longest := self.longest(lookup.feature):
+            return longest
+        uses = self.features.counts.get(lookup.table.ids or lookup.table.name, np.zeros(0)).sum()
+        return max(USUAL_LENGTH, math.ceil(uses / self.features.statistics["rows"]))
+
+    def inference_rows(self, lookups: Sequence[Lookup]) -> int:
+        """Examples on each rank in a step of inference."""
+        lengths = {lookup.feature: self.inference_length(lookup) for lookup in lookups}
+        return inference_rows(lookups, lengths, self.ranks.size, INFERENCE_BATCH[self.ranks.device.type])
 
     def start(self, engine: Engine) -> None:
         """Gives a new run its first weights."""
@@ -148,7 +169,7 @@ class Task(ABC):
     ) -> Iterator[tuple[Rows, Result]]:
         """This rank's stretch of the rows, in order, with the network's results."""
         growth = (sampler.growth if sampler else None) or 1
-        batch = max(1, INFERENCE_BATCH[self.ranks.device.type] // growth) * self.ranks.size
+        batch = max(1, self.inference_rows(engine.network.model.lookups) // growth) * self.ranks.size
         deal = Deal([(0, source.rows)], batch, self.ranks.size)
         waiting: deque[Rows | None] = deque()
 
