@@ -5,8 +5,9 @@ export PATH := $(BIN):$(PATH)
 # TorchRec requires FBGEMM's CUDA build, which cannot even be imported without an NVIDIA driver.
 FBGEMM := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),fbgemm-gpu,fbgemm-gpu-cpu)
 INSTALLED := .venv/.installed
+OLDEST ?= .venv-oldest
 
-.PHONY: install demo test test-system test-gpu lint
+.PHONY: install demo test test-oldest test-system test-gpu lint
 
 install: $(INSTALLED)
 
@@ -24,6 +25,17 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	CUDA_VISIBLE_DEVICES= "$(BIN)/pytest" -q -n 2 --dist worksteal
+
+# The oldest matched set, with every other package as pinned.
+$(OLDEST)/.installed: pyproject.toml requirements/pinned.txt
+	$(PYTHON) -m venv "$(OLDEST)"
+	sed 's/^torch==.*/torch==2.11.0/' requirements/pinned.txt >"$(OLDEST)/requirements.txt"
+	"$(OLDEST)/bin/pip" install --quiet --no-compile -r "$(OLDEST)/requirements.txt"
+	"$(OLDEST)/bin/pip" install --quiet --no-deps torchrec==1.6.1 fbgemm-gpu-cpu==1.6.0 --editable .
+	touch $@
+
+test-oldest: $(OLDEST)/.installed
+	CUDA_VISIBLE_DEVICES= "$(OLDEST)/bin/pytest" -q -n 2 --dist worksteal tests/sharding
 
 test-system: $(INSTALLED)
 	CUDA_VISIBLE_DEVICES= "$(BIN)/pytest" -q -m system

@@ -1,6 +1,7 @@
 """Libraries that do not work together are named, with the command that mends them."""
 
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -111,6 +112,14 @@ def test_the_package_admits_the_matched_sets_and_no_more():
     for name, major in (("torch", 2), ("torchrec", 1), ("fbgemm-gpu", 1)):
         admitted = [release for minor in range(30) if f"{(release := f'{major}.{minor}')}.1" in ranges[name]]
         assert admitted == list(releases.MATCHED if name == "torch" else releases.MATCHED.values())
+
+
+def test_make_installs_matched_sets_and_tests_the_oldest():
+    text = (ROOT / "requirements" / "pinned.txt").read_text() + (ROOT / "Makefile").read_text()
+    pinned, oldest = re.findall(r"\btorch==(\d\.\d+)", text)
+    assert oldest == next(iter(releases.MATCHED))
+    pairs = re.findall(r"torchrec==(\d\.\d+)\S* \S+==(\d\.\d+)", text)
+    assert pairs == [(releases.MATCHED[torch],) * 2 for torch in (pinned, oldest)]
 
 
 def test_the_cpu_build_does_not_serve_a_gpu(monkeypatch):
