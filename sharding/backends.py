@@ -2,9 +2,11 @@
 
 import logging
 import warnings
+from functools import cache
 
 from shardrec.models.errors import UserError
 from shardrec.models.network import Network
+from shardrec.sharding import releases
 from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.fbgemm import fbgemm_fault, require_fbgemm
@@ -17,6 +19,12 @@ _UNPLANNED_ROWS = 100_000_000
 log = logging.getLogger(__name__)
 
 
+def check_early(config: TablesConfig, ranks: Ranks) -> None:
+    """Names a fault before the features are fitted. One rank on a CPU may not need TorchRec, and spares its import."""
+    if ranks.size > 1 or ranks.device.type == "cuda" or config.backend == "sharded" or releases.mismatch(gpu=False):
+        is_sharded(config, ranks)
+
+
 def is_sharded(config: TablesConfig, ranks: Ranks) -> bool:
     if config.backend == "plain":
         if ranks.size > 1:
@@ -25,8 +33,13 @@ def is_sharded(config: TablesConfig, ranks: Ranks) -> bool:
     if ranks.size > 1 or config.backend == "sharded":
         require_fbgemm("sharded tables need", ranks.device)
     if fault := fbgemm_fault(ranks.device):
-        log.warning(f"tables use the plain back end, as sharded ones need FBGEMM, and {fault}")
+        _warn_once(f"tables use the plain back end, as sharded ones need FBGEMM, and {fault}")
     return not fault
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def make_engine(network: Network, config: TablesConfig, ranks: Ranks, batch: int, training: bool = True) -> Engine:

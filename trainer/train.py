@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from shardrec.models.errors import UserError
-from shardrec.sharding.backends import is_sharded, make_engine
+from shardrec.sharding.backends import check_early, make_engine
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.ranks import Ranks, join
 from shardrec.trainer import defaults, hardware
@@ -38,8 +38,7 @@ def train(config: Config, fitted: Location | None = None, on_validation: OnValid
         refuse_credentials(str(value))
     config = defaults.with_absolute_paths(config)
     ranks = join()
-    if ranks.size > 1 or config.tables.backend == "sharded":
-        is_sharded(config.tables, ranks)  # Refuses now, and not after the features are fitted.
+    check_early(config.tables, ranks)
     hardware.use_cores(ranks, config.train.threads)
     folder = RunFolder(config.out or "")
     try:

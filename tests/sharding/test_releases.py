@@ -172,3 +172,10 @@ def test_a_mismatch_is_refused_before_fitting_and_before_the_import(clicks, tmp_
     words = ["train", f"data.train={clicks}/train", "tables.backend=sharded", f"out={tmp_path}/run"]
     done = shardrec(*words, PYTHONPATH=str(tmp_path))
     assert done.returncode > 0 and "not a matched set" in done.stderr and not (tmp_path / "run").exists()
+
+
+def test_one_rank_hears_of_a_mismatch_first_and_once_and_trains_without(clicks, tmp_path):
+    lay_out(tmp_path, fbgemm_gpu="1.2.0")
+    done = shardrec("train", f"data.train={clicks}/train", f"out={tmp_path}/run", PYTHONPATH=str(tmp_path))
+    assert done.returncode == 0 and done.stderr.count("not a matched set") == 1
+    assert done.stderr.startswith("warning: tables use the plain back end")

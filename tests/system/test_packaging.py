@@ -11,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.system
 
@@ -59,14 +60,17 @@ def test_a_plain_install_trains_and_then_shards(wheel, clicks, tmp_path):
         return done.stderr
 
     try:
+        # As on a cluster that has its torch: pip adds the newest TorchRec and FBGEMM, whether they match or not.
+        run(f"pip install --quiet --no-compile torch=={torch.__version__.partition('+')[0]}")
         run(f"pip install --quiet --no-compile {shlex.quote(str(wheel))}")
         job = f"data.train={clicks}/train data.valid={clicks}/valid model.name=models:Mine train.epochs=2"
         log = run(f"shardrec train {job} out=one")
         assert re.search(
             r"needs \w+\. Install it with: .*pip install '\w+>=", run("shardrec report one", succeeds=False)
         )
-        if suggested := re.search(r"run: (.*fbgemm-gpu-cpu\S*)", log):
+        if suggested := re.search(r"run: (.*fbgemm-gpu.*)", log):
             run(suggested[1])
+        run("shardrec doctor")
         run(f"torchx run -s local_cwd shardrec.train -j 1x2 -- {job} out=two")
         for name in ("one", "two"):
             assert json.loads((work / name / "metrics.json").read_text())["valid"]["auc"] > 0.6
