@@ -41,15 +41,26 @@ def _take(file: DataFile, known: dict[str, Any] | None) -> dict[str, Any]:
     location = file.location
     try:
         with location.filesystem.open_input_file(location.path) as stream:
-            # A store's tag spares reading the file. It may also change when the same bytes are uploaded again.
-            if tag := stream.metadata().get("ETag"):
-                stamp = content = tag.decode()
+            # A run that has stored a digest of our own is compared by that, whatever the store could tell.
+            digested = known and known["content"] != known["stamp"]
+            if not digested and (tag := _tag(stream)):
+                stamp = content = tag
             else:
                 stamp = _stamp(location)
                 content = known["content"] if known and known["stamp"] == stamp else _digest(stream)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{location}: {error}") from error
     return {"rows": sum(file.groups), "bytes": file.size, "content": content, "stamp": stamp}
+
+
+def _tag(stream: pa.NativeFile) -> str | None:
+    """What a store knows of the content spares reading it.
+
+    GCS's checksum comes first: an ETag may also change when the same bytes are uploaded again.
+    """
+    metadata = {key.lower(): value for key, value in stream.metadata().items()}
+    tag = metadata.get("crc32c") or metadata.get("etag")
+    return tag.decode() if tag else None
 
 
 def _stamp(location: Location) -> str:
