@@ -74,9 +74,12 @@ class Location:
         if taken or any(not child.name.endswith(_DRAFT) for child in self.children()):
             raise UserError(f"{self} already exists. Remove it, or give another name.")
 
-    def draft(self) -> "Location":
+    def draft(self, owner: str = "") -> "Location":
         """A new hidden name in this folder, for a file that is not whole yet."""
-        return self / f".{uuid.uuid4().hex}{_DRAFT}"
+        return self / f".{uuid.uuid4().hex}{owner}{_DRAFT}"
+
+    def drafts(self, owner: str) -> list["Location"]:
+        return [child for child in self.children() if child.name.endswith(f"{owner}{_DRAFT}")]
 
     def make_folder(self) -> None:
         if self.local:  # An object store has no folders to make.

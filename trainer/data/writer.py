@@ -1,5 +1,6 @@
 """Writes every rank's results as Parquet, in rank order."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 
@@ -7,13 +8,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardrec.sharding.ranks import Ranks
+from shardrec.trainer.data.listing import UNFINISHED
 from shardrec.trainer.data.row_groups import write_batches
 from shardrec.trainer.storage import Location
 
+JOB_ID = "TORCHX_JOB_ID"
+"""The variable that has the same value in every attempt at one job."""
+
 
 def require_unused(out: str | os.PathLike[str], ranks: Ranks) -> None:
-    """Lets a command refuse its output's name before it does any work."""
-    ranks.from_leader(Location.of(out).require_unused)
+    """Lets a command refuse its output's name before it does any work. A retry first removes what its job left."""
+
+    def check() -> None:
+        _remove_last_attempt(Location.of(out))
+        Location.of(out).require_unused()
+
+    ranks.from_leader(check)
 
 
 def write_parts(
@@ -25,16 +35,14 @@ def write_parts(
     """
     require_unused(out, ranks)
     place = Location.of(out)
-    single = place.name.endswith(".parquet")
-    folder = place.parent if single else place
-    *drafts, joined = ranks.from_leader(lambda: [folder.draft() for _ in range(ranks.size + 1)])
+    *drafts, joined = ranks.from_leader(lambda: [_folder(place).draft(_owner(place)) for _ in range(ranks.size + 1)])
     mine = drafts[ranks.rank]
     try:
         write_batches(batches, schema, mine)
         ranks.barrier()
-        require_unused(out, ranks)  # Another job may have taken the name meanwhile.
-        if not single:
-            mine.move(place / f"part-{ranks.rank:05}.parquet")
+        ranks.from_leader(place.require_unused)  # Another job may have taken the name meanwhile.
+        if place == _folder(place):
+            _publish_part(mine, place, ranks)
         elif ranks.size == 1:
             mine.move(place)
         elif ranks.leader:
@@ -46,3 +54,36 @@ def write_parts(
         mine.delete()
         if ranks.leader:
             joined.delete()
+
+
+def _publish_part(draft: Location, folder: Location, ranks: Ranks) -> None:
+    """The parts get their names one at a time, and a job may die between two."""
+    mark = folder / UNFINISHED
+    ranks.from_leader(lambda: mark.write(_owner(folder).encode()))
+    draft.move(folder / f"part-{ranks.rank:05}.parquet")
+    ranks.barrier()
+    if ranks.leader:
+        mark.delete()
+
+
+def _remove_last_attempt(place: Location) -> None:
+    owner, mark = _owner(place), place / UNFINISHED
+    if not owner or place.is_file():
+        return
+    for draft in _folder(place).drafts(owner):
+        draft.delete()
+    if mark.is_file() and mark.read() == owner.encode():
+        for child in place.children():
+            if child.name.startswith("part-"):
+                child.delete()
+        mark.delete()
+
+
+def _folder(place: Location) -> Location:
+    return place.parent if place.name.endswith(".parquet") else place
+
+
+def _owner(place: Location) -> str:
+    """Tells this job's unfinished files for `place` from all others. It is empty where no scheduler would retry."""
+    job = os.environ.get(JOB_ID)
+    return "-" + hashlib.sha256(os.fsencode(f"{job} {place}")).hexdigest()[:16] if job else ""
