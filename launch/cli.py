@@ -19,11 +19,11 @@ for commands in (training, scoring, data, retrieval, study, planning, benchmark)
     app.add_typer(commands.app)
 
 
-def main() -> None:
+def main(mistake: int = 1) -> None:
     gc.set_threshold(700, 10, 500)  # Full collections find nothing while torch is imported, and take half a second.
     terminal.set_up()
     sys.path.append(os.getcwd())  # For a model named as `package.module:Class`.
-    with failure.reported():
+    with failure.reported(mistake):
         app(prog_name="shardrec")
 
 

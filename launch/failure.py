@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shardrec.launch import terminal
+from shardrec.launch.statuses import is_mistake
 from shardrec.models.errors import UserError
 from shardrec.sharding.watch import Watch
 
 
 @contextmanager
-def reported() -> Iterator[None]:
-    """Exits the process when the command does, or fails."""
+def reported(mistake: int = 1) -> Iterator[None]:
+    """Exits the process when the command does, or fails. `mistake` is the status if the config or data is wrong."""
     try:
         yield
     except SystemExit as done:
@@ -26,6 +27,8 @@ def reported() -> Iterator[None]:
         terminal.exit_now(done.code or 0)
     except (UserError, OSError) as error:
         status = error.status if isinstance(error, UserError) else 1
+        if is_mistake(error):
+            status = mistake
         if Watch.running:
             Watch.running.fail(str(error), status, certain=True)
         if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:

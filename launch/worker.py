@@ -11,6 +11,7 @@ from pathlib import Path
 
 from shardrec.launch import terminal
 from shardrec.launch.local import call
+from shardrec.launch.statuses import MISTAKE
 from shardrec.models.errors import UserError
 from shardrec.sharding.watch import Watch
 
@@ -56,7 +57,7 @@ def main() -> None:
         terminal.exit_now(_work(Path(sys.argv[1]), int(os.environ["RANK"])))
     from shardrec.launch import cli
 
-    cli.main()
+    cli.main(MISTAKE)
 
 
 if __name__ == "__main__":

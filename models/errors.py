@@ -16,8 +16,12 @@ class UserError(Exception):
     """The exit status of the command."""
 
 
-class HostError(UserError):
-    """This machine is at fault, and another may do. A scheduler tries the job again."""
+class TransientError(UserError):
+    """The fault may pass, so a scheduler tries the job again."""
+
+
+class HostError(TransientError):
+    """This machine is at fault, and another may do."""
 
 
 def nearest(word: str, choices: Iterable[str], likeness: float = 0) -> str:

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from shardrec.models.errors import UserError
+from shardrec.models.errors import TransientError, UserError
 from shardrec.sharding import slices
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.ranks import Ranks
@@ -191,7 +191,8 @@ def _together(ranks: Ranks, work: Callable[[], Any]) -> list[Any]:
     except FloatingPointError as error:
         outcome = Diverged(str(error))
     except Exception as error:
-        outcome = UserError(str(error) if isinstance(error, UserError) else f"a checkpoint was not saved: {error!r}")
+        reason = str(error) if isinstance(error, UserError) else f"a checkpoint was not saved: {error!r}"
+        outcome = TransientError(reason)
     outcomes = ranks.gather(outcome)
     if failures := [outcome for outcome in outcomes if isinstance(outcome, UserError)]:
         raise failures[0]

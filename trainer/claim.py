@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 from pyarrow import fs
 
-from shardrec.models.errors import UserError
+from shardrec.models.errors import TransientError, UserError
 from shardrec.trainer.storage import Location
 
 LEASE_SECONDS: float = 60
@@ -82,7 +82,7 @@ class Lease:
                     self.renewed = start
                     return
                 self.file.delete()
-            raise UserError(f"{self.run}: this job's lease lapsed, and another job took the run over.")
+            raise TransientError(f"{self.run}: this job's lease lapsed, and another job took the run over.")
 
     def _bid(self) -> list[Any]:
         """Each bid has a new name, so that a job that is waiting is not taken for a holder that is renewing."""
@@ -109,5 +109,6 @@ class Lease:
                 self.renew()
 
 
-def _taken(folder: Location) -> UserError:
-    return UserError(f"{folder}: another job is writing this run.")
+def _taken(folder: Location) -> TransientError:
+    """The other job may be this one's last attempt, which is still saving."""
+    return TransientError(f"{folder}: another job is writing this run.")
