@@ -4,9 +4,9 @@
 # supplies the driver. For CPU nodes, build with --build-arg FBGEMM=fbgemm-gpu-cpu.
 FROM python:3.11-slim-bookworm
 
-# torch.compile needs a compiler at run time.
+# torch.compile needs a compiler at run time. Without the verbs library and its drivers, NCCL falls back to TCP.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ \
+    && apt-get install -y --no-install-recommends g++ libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
@@ -25,7 +25,8 @@ COPY trainer /src/trainer
 COPY launch /src/launch
 RUN pip install --no-deps /src && rm -rf /src
 
-RUN useradd --create-home --uid 1000 trainer
-USER trainer
+# launch/jobs/kubernetes.py gives volumes and RDMA devices to this user and group.
+RUN groupadd --gid 1000 trainer && useradd --create-home --uid 1000 --gid 1000 trainer
+USER 1000:1000
 WORKDIR /home/trainer
 CMD ["shardrec", "--help"]
