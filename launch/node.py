@@ -1,16 +1,24 @@
-"""One node of a TorchX job: it runs torchrun, and turns torchrun's reports into short messages."""
+"""One node of a TorchX job: it prepares the ranks' environment, runs them, and tells the scheduler how they ended."""
 
 import argparse
-import logging
 import os
+import resource
 import signal
 import sys
+import time
+from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
 from shardrec.launch import terminal
-from shardrec.launch.local import LOOPBACK, describe_death
+from shardrec.launch.local import LOOPBACK
+from shardrec.launch.statuses import MISTAKE, MISTAKE_FILE, STOPPED
+from shardrec.launch.torchrun import Torchrun
 
-STOPPED = 128 + signal.SIGTERM
+DEVICE = "SHARDREC_DEVICE"
+"""The variable that makes a rank refuse to run without a GPU."""
+
+_GKE_DRIVER = "/usr/local/nvidia/lib64"
+_LINGER_SECONDS = 5
 
 
 def main() -> int:
@@ -18,14 +26,18 @@ def main() -> int:
     node = _parse(sys.argv[1:])
     local = os.environ.get("TORCHX_JOB_ID", "").startswith("local_cwd:")
     _prepare_environment(node, local)
+    if node.gpus:
+        _prepare_gpus()
     # The ranks inherit this pipe and end when it closes, so none outlives this process, however that ends.
     os.dup2(os.pipe()[0], 0)
-    attempts = 1 + node.retries * local  # The other schedulers restart a job themselves.
-    for attempt in range(attempts):
+    retries = node.retries if local else 0  # The other schedulers restart a job themselves.
+    for attempt in range(1 + retries):
         if attempt and node.node == 0:
-            _say(f"Starting again: retry {attempt} of {node.retries}.")
-        if (status := _torchrun(node, attempt)) in (0, STOPPED):
+            print(f"Starting again: retry {attempt} of {retries}.", file=sys.stderr, flush=True)
+        if (status := Torchrun(node, attempt).run()) in (0, STOPPED, MISTAKE):
             break
+    if status == MISTAKE and not local:
+        _report_mistake(node)
     return status
 
 
@@ -34,7 +46,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         return os.fsdecode(unquote_to_bytes(word))
 
     parser = argparse.ArgumentParser(description=__doc__)
-    for number in ("nodes", "ranks", "cpus", "port", "grace", "retries", "node"):
+    for number in ("nodes", "ranks", "cpus", "gpus", "port", "grace", "retries", "node"):
         parser.add_argument(f"--{number}", type=int, required=True)
     parser.add_argument("--host-variable", required=True)
     parser.add_argument("--env", type=unescape, action="append", default=[])
@@ -52,37 +64,21 @@ def _prepare_environment(node: argparse.Namespace, local: bool) -> None:
         os.environ.update(LOOPBACK | dict(os.environ))
 
 
-def _torchrun(node: argparse.Namespace, attempt: int) -> int:
-    from torch.distributed import DistError, run
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    logging.disable(logging.CRITICAL)
-    # A fixed order keeps rank 0, and so the log, on node 0. A retry must not meet the last attempt's server.
-    address = f"{os.environ.get(node.host_variable, 'localhost')}:{node.port + attempt}"
-    meeting = [f"--nnodes={node.nodes}", f"--node-rank={node.node}", f"--rdzv-endpoint={address}"]
-    words = meeting if node.nodes > 1 else ["--standalone", "--local-addr=localhost"]
-    words += [f"--nproc-per-node={node.ranks}", f"--shutdown-timeout={node.grace}", "-m", "shardrec.launch.worker"]
-    words += ["command", *(word.replace("$", "$$") for word in node.command)]  # torchrun expands $local_rank.
-    try:
-        run.run(run.parse_args(words))
-    except SignalException:
-        return STOPPED
-    except ChildFailedError as error:
-        codes = {rank: failure.exitcode for rank, failure in sorted(error.failures.items())}
-        # A rank that exits has said why. torchrun ends the rest with SIGTERM, and a frozen one with SIGKILL.
-        killed = [rank for rank, code in codes.items() if code < 0 and code != -signal.SIGTERM]
-        if killed:
-            _say(f"error: {describe_death(killed[0], codes[killed[0]])}")
-        return STOPPED if set(codes.values()) <= {STOPPED, -signal.SIGTERM} else 1
-    except DistError as error:
-        _say(f"error: node {node.node} cannot meet the others at {address}: {str(error).splitlines()[0]}")
-        return 1
-    return 0
+def _prepare_gpus() -> None:
+    os.environ[DEVICE] = "cuda"
+    folders = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    if os.path.isdir(_GKE_DRIVER) and _GKE_DRIVER not in folders:  # GKE mounts the driver, and tells no loader.
+        os.environ["LD_LIBRARY_PATH"] = ":".join([*folders, _GKE_DRIVER])
+    # RDMA pins memory, and Slurm hands a job the soft limit of the shell that submitted it.
+    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
 
 
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+def _report_mistake(node: argparse.Namespace) -> None:
+    if file := os.environ.get(MISTAKE_FILE):
+        Path(file).touch()
+    elif node.node:  # Volcano deletes the pods that still run when one fails, and node 0's log holds the message.
+        time.sleep(_LINGER_SECONDS)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ GPUS = {
 }  # fmt: skip
 """Memory in GiB, rounded down from what CUDA offers a process."""
 
-_HOST_GIB_FOR_EACH_GPU = 128
+HOST_GIB_PER_GPU = 128
+"""The host memory that a plan assumes, and that a job asks its scheduler for, unless they are told."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Cluster:
             raise UserError(f"--cluster has {hosts * each:,} ranks, and the limit is {MAX_RANKS:,}.")
         if host_gib is not None and not 0 < host_gib < 1e6:
             raise UserError("--host-memory must be a positive number of GiB.")
-        usual = _HOST_GIB_FOR_EACH_GPU * GIB * each if gpu else host_memory()
+        usual = HOST_GIB_PER_GPU * GIB * each if gpu else host_memory()
         return cls(hosts, each, int(host_gib * GIB) if host_gib else usual, _gpu_memory(gpu) if gpu else 0)
 
     @classmethod

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +38,19 @@ class _Loader(yaml.CSafeLoader):
 
 def load_config(*arguments: str | os.PathLike[str]) -> Config:
     """Reads `[CONFIG.yaml] [KEY=VALUE ...]`, as the command line takes them."""
-    words = [os.fspath(argument) for argument in arguments]
-    tree: dict[str, Any] = {}
+    return from_tree(load_tree(*split_words([os.fspath(argument) for argument in arguments])))
+
+
+def load_tree(file: str | None, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """What `load_config` reads, not yet checked."""
+    return _apply({} if file is None else _read_file(file), overrides)
+
+
+def split_words(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    """The config file, if there is one, and the overrides."""
     if words and not re.match(r"[\w.*-]+=", words[0]):
-        tree = _read_file(words.pop(0))
-    return from_tree(_apply(tree, words))
+        return words[0], words[1:]
+    return None, words
 
 
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -61,17 +69,26 @@ def as_tree(config: Config) -> dict[str, Any]:
 
 def from_tree(tree: dict[str, Any]) -> Config:
     """The inverse of `as_tree`. Keys that the tree lacks take their defaults."""
-    tree = _without_nulls(tree)
-    if isinstance(tree.get("model"), str):
-        tree["model"] = {"name": tree["model"]}
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate(_in_full(tree))
     except ValidationError as invalid:
-        errors = sorted(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        path = [str(part) for part in errors[0]["loc"]]
-        if errors[0]["type"] == "extra_forbidden":
-            raise UserError(_unknown_key(path, tree)) from None
-        raise UserError(f"{'.'.join(path) or 'config'}: {errors[0]['msg'].removeprefix('Value error, ')}.") from None
+        raise _refusal(invalid.errors(), tree) from None
+
+
+def check_part(tree: dict[str, Any]) -> None:
+    """Refuses the keys and values that are wrong whatever the rest of the config holds."""
+    try:
+        Config.model_validate(_in_full(tree))
+    except ValidationError as invalid:
+        # Our own validators, which raise ValueError, hold the rules between keys.
+        if errors := [error for error in invalid.errors() if error["type"] not in ("missing", "value_error")]:
+            raise _refusal(errors, tree) from None
+
+
+def model_name(tree: Mapping[str, Any]) -> str | None:
+    model = tree.get("model")
+    name = model.get("name") if isinstance(model, dict) else model
+    return name if isinstance(name, str) else None
 
 
 def dump_yaml(tree: Mapping[str, Any]) -> str:
@@ -160,6 +177,11 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     tree[last] = value
 
 
+def _in_full(tree: dict[str, Any]) -> dict[str, Any]:
+    tree = _without_nulls(tree)
+    return tree | {"model": {"name": tree["model"]}} if isinstance(tree.get("model"), str) else tree
+
+
 def _without_nulls(tree: Any) -> Any:
     """A null means the default."""
     if not isinstance(tree, dict):
@@ -167,8 +189,15 @@ def _without_nulls(tree: Any) -> Any:
     return {key: _without_nulls(value) for key, value in tree.items() if value is not None}
 
 
-def _unknown_key(path: list[str], tree: dict[str, Any]) -> str:
-    name = tree["model"].get("name", DEFAULT_MODEL) if isinstance(tree.get("model"), dict) else DEFAULT_MODEL
+def _refusal(errors: Sequence[Any], tree: dict[str, Any]) -> UserError:
+    first = min(errors, key=lambda error: error["type"] != "extra_forbidden")
+    path = [str(part) for part in first["loc"]]
+    if first["type"] == "extra_forbidden":
+        return UserError(_unknown_key(path, model_name(tree) or DEFAULT_MODEL))
+    return UserError(f"{'.'.join(path) or 'config'}: {first['msg'].removeprefix('Value error, ')}.")
+
+
+def _unknown_key(path: list[str], name: str) -> str:
     keys = list(_keys(catalog.find(name).options, "model.", path))
     keys += [key for key in _keys(Config, "", path) if not key.startswith("model.")]
     misplaced = [key for key in keys if key.rpartition(".")[2] == path[-1]]

@@ -1,13 +1,16 @@
 """train, init, models and doctor."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardrec.launch.commands.arguments import ConfigWords, Data, RankCount
 from shardrec.launch.local import on_ranks
 from shardrec.models.errors import UserError
+
+if TYPE_CHECKING:
+    from shardrec.trainer.config import Config
 
 app = typer.Typer()
 
@@ -24,10 +27,16 @@ def train(
     from shardrec.trainer.config_file import load_config
 
     config = load_config(*words or ())
-    if debug and ranks > 1:
-        raise UserError("--debug runs in one process; leave out --ranks.")
-    config.require("data.train", *([] if debug else ["out"]))
+    check_training(config, debug, ranks)
     on_ranks(ranks, "shardrec.trainer.debug:debug" if debug else "shardrec.trainer.train:train", config)
+
+
+def check_training(config: "Config | None", debug: bool, ranks: int) -> None:
+    """The machine that submits a job may have no config to read."""
+    if debug and ranks > 1:
+        raise UserError("--debug runs in one process; leave out --ranks, or TorchX's -j.")
+    if config:
+        config.require("data.train", *([] if debug else ["out"]))
 
 
 @app.command()

@@ -126,6 +126,8 @@ AuthInfo=socket={folder}/munge.sock,cred_expire=5
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=127.0.0.1
 AccountingStoragePass={folder}/munge.sock
+AccountingStorageTRES=gres/gpu
+GresTypes=gpu
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -136,8 +138,8 @@ StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
-NodeName=127.0.0.1 NodeHostname=first NodeAddr=127.0.0.1 Port=7001 CPUs=2 RealMemory=8192
-NodeName=127.0.0.2 NodeHostname=second NodeAddr=127.0.0.2 Port=7002 CPUs=2 RealMemory=8192
+NodeName=127.0.0.1 NodeHostname=first NodeAddr=127.0.0.1 Port=7001 CPUs=8 RealMemory=131072 Gres=gpu:1
+NodeName=127.0.0.2 NodeHostname=second NodeAddr=127.0.0.2 Port=7002 CPUs=8 RealMemory=131072 Gres=gpu:1
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -154,10 +156,11 @@ StorageHost=127.0.0.1
 
 @contextmanager
 def slurm_host(folder):
-    """Two nodes, and the accounting database from which TorchX reads a job's state."""
+    """Two nodes, and the accounting database from which TorchX reads a job's state. Each declares a GPU it lacks."""
     with Host(folder, "munged", "slurmctld", "slurmd", "slurmdbd", "mariadbd") as host:
         files = {"slurm.conf": _SLURM, "slurmdbd.conf": _ACCOUNTING, "munge.key": uuid.uuid4().hex}
         files["cgroup.conf"] = "CgroupPlugin=cgroup/v1\n"  # Unused, but version 2 would want systemd.
+        files["gres.conf"] = "Name=gpu File=/dev/null Flags=no_gpu_env\n"
         for name, text in files.items():
             (folder / name).write_text(text.format(folder=folder))
             (folder / name).chmod(0o600)

@@ -1,6 +1,7 @@
 """Jobs on a real Slurm, on two hosts, and on a real S3 server."""
 
 import json
+import re
 import signal
 import tempfile
 import time
@@ -12,6 +13,7 @@ from pyarrow import fs
 from torchx.specs import macros
 
 from shardrec.launch import components
+from shardrec.launch.statuses import MISTAKE
 from shardrec.models.errors import UserError
 from shardrec.sharding.ranks import join
 from shardrec.trainer import claim
@@ -19,6 +21,7 @@ from shardrec.trainer.config_file import load_config, override
 from shardrec.trainer.scoring import evaluate
 from shardrec.trainer.storage import Location
 from shardrec.trainer.train import train
+from tests.support.damage import damage_the_second_file
 from tests.support.ranks import run_ranks
 from tests.support.resuming import after_step, assert_same_state, latest, state, train_and_die, wait_for
 from tests.support.runs import make_config
@@ -46,30 +49,100 @@ def has_saved(run):
     return any(run.glob("checkpoints/*/COMPLETE"))
 
 
-def test_slurm_requeues_a_preempted_job_and_it_resumes(clicks, unbroken):
+@pytest.fixture(scope="module")
+def slurm():
     with tempfile.TemporaryDirectory() as scratch, slurm_host(Path(scratch)) as host:  # A socket's path must be short.
-        run = host.folder / AWKWARD
-        options = ["-j", "2x1", "--max_retries", "1", "--grace", "45"]
-        submitted = host.run(TORCHX, "run", "-s", "slurm", "shardrec.train", *options, "--", *long_job(clicks, run))
+        yield host
+
+
+class SlurmJob:
+    """Of two nodes, with one retry."""
+
+    def __init__(self, host, options, words):
+        command = [TORCHX, "run", "-s", "slurm", "shardrec.train", "-j", "2x1", "--max_retries", "1", *options]
+        submitted = host.run(*command, "--", *words)
         assert submitted.returncode == 0, submitted.stderr
-        handle = submitted.stdout.strip()
-        job = handle.rpartition("/")[2]
-        wait_for(lambda: has_saved(run))
-        assert host.run("scancel", "--signal=TERM", f"{job}.0").returncode == 0
-        wait_for(lambda: "job exited with code 143" in host.log(f"slurm-{job}.out"))
-        assert host.log(f"slurm-{job}-train-0.err").count("stopped on request at step") == 1
-        stopped = latest(run).progress["step"]
+        self.host, self.handle = host, submitted.stdout.strip()
+        self.id = self.handle.rpartition("/")[2]
 
-        def finished():
+    def nodes(self):
+        """Slurm's record of each."""
+        shown = self.host.run("scontrol", "--oneliner", "show", "job", self.id).stdout
+        return [dict(word.partition("=")[::2] for word in line.split()) for line in shown.splitlines()]
+
+    def end(self):
+        """The record of the first node, which runs the script, once the job has left the queue for good."""
+
+        def ended():
             # On a cluster where nothing else happens, Slurm 22.05 never looks at a requeued job of several nodes.
-            host.run("scontrol", "update", f"jobid={job}", "comment=waiting")
+            self.host.run("scontrol", "update", f"jobid={self.id}", "comment=waiting")
             time.sleep(1)
-            return (run / "metrics.json").exists()
+            return not self.host.run("squeue", "--noheader").stdout
 
-        wait_for(finished)
-        wait_for(lambda: "SUCCEEDED" in host.run(TORCHX, "status", handle).stdout)
-        assert f"Resuming from step {stopped}." in host.log(f"slurm-{job}-train-0.err")
-        assert_same_state(state(run), unbroken)
+        wait_for(ended, 400)
+        return self.nodes()[0]
+
+    def log(self, node=0):
+        return self.host.log(f"slurm-{self.id}-train-{node}.err")
+
+
+def test_slurm_requeues_a_preempted_job_and_it_resumes(slurm, clicks, unbroken):
+    run = slurm.folder / AWKWARD
+    job = SlurmJob(slurm, ["--grace", "45"], long_job(clicks, run))
+    wait_for(lambda: has_saved(run))
+    assert slurm.run("scancel", "--signal=TERM", f"{job.id}.0").returncode == 0
+    wait_for(lambda: "job exited with code 143" in slurm.log(f"slurm-{job.id}.out"))
+    assert job.log().count("stopped on request at step") == 1
+    stopped = latest(run).progress["step"]
+    assert job.end()["Restarts"] == "1"
+    wait_for(lambda: "SUCCEEDED" in slurm.run(TORCHX, "status", job.handle).stdout)
+    assert f"Resuming from step {stopped}." in job.log()
+    assert_same_state(state(run), unbroken)
+
+
+def test_slurm_does_not_requeue_a_job_whose_data_is_damaged(slurm, tmp_path):
+    damage_the_second_file(tmp_path / "data")
+    job = SlurmJob(slurm, [], [f"data.train={tmp_path}/data", "features.item=id", f"out={tmp_path}/run"])
+    record = job.end()
+    assert (record["JobState"], record["ExitCode"], record["Restarts"]) == ("FAILED", f"{MISTAKE}:0", "0")
+    assert "b.parquet: row group 0 cannot be read" in job.log()
+    assert not list(slurm.folder.glob("*.mistake"))
+
+
+def test_slurm_does_not_requeue_a_mistake_that_one_node_finds_while_the_other_waits(slurm, clicks, tmp_path):
+    (slurm.folder / "partly.py").write_text(
+        "import os\n"
+        "from shardrec.models.interaction.fm import FM\n"
+        "if os.environ.get('RANK') == '1':\n"
+        "    import a_missing_package\n"
+    )
+    job = SlurmJob(slurm, [], [*long_job(clicks, tmp_path / "run"), "model.name=partly:FM"])
+    record = job.end()
+    assert (record["JobState"], record["ExitCode"], record["Restarts"]) == ("FAILED", f"{MISTAKE}:0", "0")
+    assert "a_missing_package" in job.log(1)
+
+
+def test_slurm_takes_a_gpu_job_and_requeues_it_when_the_gpus_are_not_usable(slurm, clicks, tmp_path):
+    account, qos = "ads-team", "urgent"
+    for words in (f"add qos {qos}", f"add account {account}", f"add user root account={account} qos={qos}"):
+        done = slurm.run("sacctmgr", "--immediate", *words.split())
+        assert done.returncode == 0, done.stdout + done.stderr
+    job = SlurmJob(slurm, ["--gpu", "1", "--account", account, "--qos", qos], long_job(clicks, tmp_path / "run"))
+    record = job.end()
+    assert (record["JobState"], record["Restarts"]) == ("FAILED", "1")
+    assert [(node["Account"], node["QOS"]) for node in job.nodes()] == [(account, qos)] * 2
+    for node in job.nodes():
+        assert {"cpu=8", "mem=128G", "gres/gpu=1"} <= set((node.get("AllocTRES") or node["TRES"]).split(","))
+    assert re.search("error: .*GPU", job.log(0) + job.log(1))
+    assert not has_saved(tmp_path / "run")
+
+
+def test_slurm_reads_a_directive_as_the_text_that_was_typed(slurm):
+    account = "a 'b' \"c\" #d \\ $e --hold"
+    job = SlurmJob(slurm, ["--account", account], ["data.train=nowhere", "out=never"])
+    assert slurm.log("slurmctld.log").count(f"account '{account}' has no association") == 2
+    assert slurm.run("scancel", job.id).returncode == 0
+    job.end()
 
 
 def test_one_of_two_hosts_is_killed_and_restarted(clicks, unbroken, tmp_path):

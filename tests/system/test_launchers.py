@@ -7,12 +7,12 @@ import sys
 import uuid
 from contextlib import contextmanager, suppress
 
-import numpy as np
 import psutil
 import pytest
 
+from tests.support.damage import damage_the_second_file
 from tests.support.resuming import latest, wait_for
-from tests.support.runs import SHARDREC, write
+from tests.support.runs import SHARDREC
 from tests.system.hosts import TORCHX
 
 pytestmark = pytest.mark.system
@@ -21,7 +21,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 LAUNCHERS = {
     "local": [SHARDREC, "train", "--ranks", "2"],
     "torchx": [TORCHX, "run", "-s", "local_cwd", "shardrec.train", "-j", "1x2", "--max_retries", "1", "--"],
-    "torchx-nodes": [TORCHX, "run", "-s", "local_cwd", "shardrec.train", "-j", "2x1", "--"],
+    "torchx-nodes": [TORCHX, "run", "-s", "local_cwd", "shardrec.train", "-j", "2x1", "--max_retries", "1", "--"],
     "torchrun": [*TORCHRUN, "--nproc-per-node=2", "-m", "shardrec.launch.cli", "train"],
 }
 
@@ -72,16 +72,13 @@ def training(launcher, clicks, folder):
         yield started
 
 
-@pytest.mark.parametrize("launcher", ["local", "torchx-nodes"])
-def test_a_damaged_file_that_only_rank_1_reads(tmp_path, launcher):
-    for name in ("a", "b"):
-        write(tmp_path / f"data/{name}.parquet", {"item": np.arange(3000) * 7919, "label": np.arange(3000) % 2})
-    whole = (tmp_path / "data/b.parquet").read_bytes()
-    (tmp_path / "data/b.parquet").write_bytes(whole[:4] + whole[5000:])  # Its footer is intact, and its pages are not.
+@pytest.mark.parametrize("launcher", ["local", "torchx", "torchx-nodes"])
+def test_a_damaged_file_that_only_rank_1_reads_is_told_once_and_not_retried(tmp_path, launcher):
+    damage_the_second_file(tmp_path / "data")
     with job(launcher, tmp_path, "data.train=data", "features.item=id", "out=run") as started:
         status, log = started.end()
     assert status == 1 and log.count("error:") == 1 and log.count("b.parquet") == 1, log
-    assert "Traceback" not in log
+    assert "Traceback" not in log and "Starting again" not in log
 
 
 def test_the_local_launcher_passes_sigterm_on(clicks, tmp_path):

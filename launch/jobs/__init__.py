@@ -1,0 +1,1 @@
+"""How a TorchX component becomes a request to its scheduler."""
