@@ -13,9 +13,7 @@ from shardrec.launch import terminal
 from shardrec.launch.local import LOOPBACK
 from shardrec.launch.statuses import MISTAKE, MISTAKE_FILE, STOPPED
 from shardrec.launch.torchrun import Torchrun
-
-DEVICE = "SHARDREC_DEVICE"
-"""The variable that makes a rank refuse to run without a GPU."""
+from shardrec.sharding.cluster import DEVICE
 
 _GKE_DRIVER = "/usr/local/nvidia/lib64"
 _LINGER_SECONDS = 5

@@ -12,6 +12,9 @@ from shardrec.models.errors import UserError, nearest
 if TYPE_CHECKING:
     from shardrec.sharding.ranks import Ranks
 
+DEVICE = "SHARDREC_DEVICE"
+"""The variable with which a launcher or a user insists on `cuda` or `cpu`."""
+
 GIB = 1 << 30
 MAX_RANKS = 1024
 

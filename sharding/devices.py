@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 from shardrec.models.errors import HostError, UserError
+from shardrec.sharding.cluster import DEVICE
 from shardrec.sharding.releases import install_cuda_builds
-
-DEVICE = "SHARDREC_DEVICE"
-"""The variable with which a launcher or a user insists on `cuda` or `cpu`."""
 
 CPU = torch.device("cpu")
 

@@ -11,9 +11,8 @@ from typing import Any, Dict, List, Optional
 
 from torchx import specs
 
-from shardrec.launch.node import DEVICE
 from shardrec.models.errors import UserError
-from shardrec.sharding.cluster import HOST_GIB_PER_GPU
+from shardrec.sharding.cluster import DEVICE, HOST_GIB_PER_GPU
 from shardrec.trainer.addresses import refuse_credentials
 
 CPUS_PER_GPU = 8

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from contextlib import contextmanager, suppress
 
@@ -18,10 +19,13 @@ from tests.system.hosts import TORCHX
 pytestmark = pytest.mark.system
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=localhost"]
+COMPONENT = [TORCHX, "run", "-s", "local_cwd", "shardrec.train", "--max_retries", "1"]
 LAUNCHERS = {
     "local": [SHARDREC, "train", "--ranks", "2"],
-    "torchx": [TORCHX, "run", "-s", "local_cwd", "shardrec.train", "-j", "1x2", "--max_retries", "1", "--"],
-    "torchx-nodes": [TORCHX, "run", "-s", "local_cwd", "shardrec.train", "-j", "2x1", "--max_retries", "1", "--"],
+    "torchx": [*COMPONENT, "-j", "1x2", "--grace", "120", "--"],
+    "torchx-hasty": [*COMPONENT, "-j", "1x2", "--grace", "3", "--"],
+    "torchx-gpu": [*COMPONENT, "--gpu", "1", "--env", "CUDA_VISIBLE_DEVICES=-1", "--"],
+    "torchx-nodes": [*COMPONENT, "-j", "2x1", "--"],
     "torchrun": [*TORCHRUN, "--nproc-per-node=2", "-m", "shardrec.launch.cli", "train"],
 }
 
@@ -119,3 +123,32 @@ def test_torchx_retries_after_a_death_and_no_rank_outlives_its_node(clicks, tmp_
         started.rank(0).parent().send_signal(signal.SIGKILL)
         status, log = started.end()
     assert status == 1 and "error: rank 0 was killed by SIGKILL" in log and "Traceback" not in log, log
+
+
+def test_a_node_waits_longer_than_torchrun_would_for_its_ranks_to_save(clicks, tmp_path):
+    with training("torchx", clicks, tmp_path) as started:
+        slow = started.rank(1)
+        slow.suspend()
+        slow.parent().terminate()
+        time.sleep(35)
+        slow.resume()
+        _, log = started.end()
+    assert f"stopped on request at step {latest(started.run).progress['step']:,}." in log, log
+    assert "Starting again" not in log and "SIGKILL" not in log
+
+
+def test_a_node_kills_its_ranks_when_the_grace_period_ends(clicks, tmp_path):
+    with training("torchx-hasty", clicks, tmp_path) as started:
+        frozen = started.rank(1)
+        frozen.suspend()
+        frozen.parent().terminate()
+        started.launcher.wait(25)
+        status, log = started.end()
+    assert status == 1 and "did not stop within its --grace of 3 s" in log and "Starting again" not in log
+
+
+def test_a_job_that_asked_for_a_gpu_is_retried_and_never_trains_without_one(clicks, tmp_path):
+    with job("torchx-gpu", tmp_path, f"data.train={clicks / 'train'}", "out=run") as started:
+        status, log = started.end()
+    assert status == 1 and log.count("error: this job asked for GPUs") == 2 and "Starting again" in log, log
+    assert not (tmp_path / "run").exists()
