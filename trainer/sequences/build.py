@@ -11,10 +11,11 @@ import yaml
 
 from shardrec.models.errors import UserError
 from shardrec.trainer.addresses import absolute, below
+from shardrec.trainer.config import TOP_K
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.frames import Data, Path, as_files
 from shardrec.trainer.data.split_writer import SPLITS, SplitWriter
-from shardrec.trainer.sequences.events import LABEL, EventLog, history_name
+from shardrec.trainer.sequences.events import EVENT, LABEL, EventLog, history_name
 from shardrec.trainer.sequences.settings import Settings
 from shardrec.trainer.sequences.timeline import timeline
 from shardrec.trainer.sequences.windows import examples
@@ -42,6 +43,8 @@ def sequences(events: Data, out: Path, **options: Any) -> dict[str, int]:
     (place / CONFIG).write(config.encode())
     for split, count in rows.items():
         log.info(f"Wrote {count:,} rows ({positives[split]:,} positive) to {place / split}")
+    if 0 < source.negatives < TOP_K:
+        log.info(f"With fewer than {TOP_K} --negatives, hr@{TOP_K} cannot miss. Read gauc, or set data.top_k=1.")
     if 0 < positives["train"] < rows["train"]:
         log.info(f"Train with: shardrec train {shlex.quote(below(os.fspath(out), CONFIG))} out=runs/din")
     else:
@@ -83,5 +86,6 @@ def _config(source: EventLog, out: str) -> dict[str, Any]:
         if name in source.current:
             features[name], features[history_name(name)]["table"] = "id", name
     data: dict[str, Any] = {split: below(absolute(out), split) for split in settings.splits}
-    data |= {"group": settings.user, "infer": True} | ({"ignore": ignored} if ignored else {})
+    data |= {"group": EVENT if source.numbered else settings.user, "infer": True}
+    data |= {"ignore": ignored} if ignored else {}
     return {"data": data, "features": features, "model": {"name": "din"}}

@@ -15,6 +15,8 @@ from shardrec.trainer.features import columns
 from shardrec.trainer.sequences.settings import Settings
 
 LABEL = "label"
+EVENT = "@event"
+"""The row of the log that an example is made from, which a negative shares. No feature is inferred from such a name."""
 
 
 def history_name(column: str) -> str:
@@ -38,11 +40,14 @@ class EventLog:
         plain_sides = [name for name in settings.side if not pa.types.is_nested(self.types[name])]
         self.past = [settings.item, *plain_sides, *settings.action]
         """The columns that an example has of earlier events."""
+        self.numbered = bool(self.negatives) and (settings.split == "time" or max(settings.held_out) > 1)
+        """Whether examples have EVENT. Where a user has one held-out event in a split, the user stands for it."""
         self.schema = pa.schema(
             [
                 (LABEL, pa.int8()),
                 *((name, self.types[name]) for name in self.current),
                 *((history_name(name), pa.list_(self.types[name])) for name in self.past),
+                *([(EVENT, pa.int64())] if self.numbered else []),
             ]
         )
         self.measures = {name for name in self.past[1:] if pa.types.is_temporal(self.types[name])}

@@ -13,8 +13,9 @@ from shardrec.trainer.sequences.events import EventLog
 
 _MEGABYTES_A_THREAD = 512
 
-# A negative is the n-th item that its user has no event with, so no draw is ever rejected. Items are numbered by the
-# split in which they are first `known`, so each split draws from a leading range of the numbers.
+# A negative is the n-th item that its user has no event with by the end of its split, so no draw is ever rejected.
+# Avoiding the items of later splits too would mark them, as the only ones that are never the user's negatives.
+# Items are numbered by the split in which they are first `known`, so each split draws from a leading range of them.
 _NUMBER_ITEMS = """
 CREATE TABLE items AS
 SELECT item, min(split) * $by_time AS known, row_number() OVER (ORDER BY known, hash(item), item) - 1 AS number
@@ -22,35 +23,41 @@ FROM events GROUP BY item"""
 # Windows stand in for DISTINCT and GROUP BY where the groups are as many as the events: DuckDB spills them better.
 _LIST_SEEN = """
 CREATE TABLE seen AS
-SELECT who, known, number, dense_rank() OVER own AS passed FROM events JOIN items USING (item)
-WINDOW own AS (PARTITION BY who ORDER BY number) QUALIFY number IS DISTINCT FROM lag(number) OVER own"""
+SELECT who, split, number, row_number() OVER (PARTITION BY who, split ORDER BY number) AS passed
+FROM (
+    SELECT who, number, split AS first FROM events JOIN items USING (item)
+    QUALIFY number IS DISTINCT FROM lag(number) OVER (PARTITION BY who ORDER BY number, split)
+), range(3) splits(split) WHERE first <= split"""
 _COUNT_UNSEEN = """
 CREATE TABLE unseen AS
-SELECT who, split, any_value(size) - count(*) FILTER (seen.known <= split) AS free
-FROM seen, (SELECT split, count(*) AS size FROM range(3) splits(split) JOIN items ON known <= split GROUP BY split)
+SELECT who, split, any_value(size) - count(*) AS free
+FROM seen JOIN (
+    SELECT split, count(*) AS size FROM range(3) splits(split) JOIN items ON known <= split GROUP BY split
+) USING (split)
 GROUP BY who, split"""
 # Each of a positive's negatives comes from its own slice of the unseen items, which keeps them distinct. The slices
 # are turned by a random amount, which makes every item equally likely.
 _DRAW = """
 CREATE TABLE draws AS
-SELECT row, who, time, slot,
+SELECT row, who, split, time, slot,
     (hash(hash($seed), row) % free::UBIGINT + low + hash(hash(hash($seed), row), slot) % width::UBIGINT)::BIGINT % free
     AS nth
 FROM (
-    SELECT row, who, time, slot, free, slot * free // $count AS low, (slot + 1) * free // $count - low AS width
+    SELECT row, who, split, time, slot, free,
+        slot * free // $count AS low, (slot + 1) * free // $count - low AS width
     FROM events JOIN unseen USING (who, split), range($count) slots(slot) WHERE positive
 ) WHERE width > 0"""
 _FIND_GAPS = """
-CREATE TABLE gaps AS SELECT who, number + 1 - passed AS below, passed FROM seen
-QUALIFY number + 1 IS DISTINCT FROM lead(number) OVER (PARTITION BY who ORDER BY number)"""
+CREATE TABLE gaps AS SELECT who, split, number + 1 - passed AS below, passed FROM seen
+QUALIFY number + 1 IS DISTINCT FROM lead(number) OVER (PARTITION BY who, split ORDER BY number)"""
 _SKIP_SEEN = """
 CREATE TABLE numbers AS
 SELECT row, time, slot, nth + coalesce(passed, 0) AS number FROM draws
-ASOF LEFT JOIN gaps ON draws.who = gaps.who AND nth >= below"""
+ASOF LEFT JOIN gaps ON draws.who = gaps.who AND draws.split = gaps.split AND nth >= below"""
 
 
 def timeline(log: EventLog, batch_rows: int) -> Generator[pa.RecordBatch, None, None]:
-    """The log's aliases, `time`, `positive`, `real` and `split`. A user's rows are together, in order of time."""
+    """The log's aliases, `time`, `row`, `positive`, `real` and `split`. A user's rows are together, in time order."""
     memory = log.settings.memory
     config: dict = {
         "memory_limit": f"{memory}MiB",
@@ -72,7 +79,7 @@ def timeline(log: EventLog, batch_rows: int) -> Generator[pa.RecordBatch, None, 
             if log.negatives:
                 rows += f" UNION ALL BY NAME {_negatives(db, log)}"
             # Hashing the user spreads old and new users over the shards.
-            ordered = f"SELECT * EXCLUDE (row, slot) FROM ({rows}) ORDER BY hash(who), who, time, row, slot"
+            ordered = f"SELECT * EXCLUDE (slot) FROM ({rows}) ORDER BY hash(who), who, time, row, slot"
             yield from db.sql(ordered).to_arrow_reader(batch_rows)
     except duckdb.OutOfMemoryException as error:
         raise UserError(f"out of room; raise --memory, or free TMPDIR: {str(error).splitlines()[0]}") from error

@@ -32,7 +32,8 @@ def examples(batches: Iterable[pa.RecordBatch], log: EventLog) -> Iterator[tuple
         offsets, items = pa.array(offsets_of(lengths), pa.int32()), pa.array(ranges(starts[rows], lengths))
         own = [batch[alias].take(rows) for alias in ("positive", *(log.aliases[name] for name in log.current))]
         lists = [pa.ListArray.from_arrays(offsets, pool[alias].take(items)) for alias in past]
-        yield pa.table([*own, *lists], log.schema.names).cast(log.schema), batch["split"].to_numpy()[rows]
+        event = [batch["row"].take(rows)] if log.numbered else []
+        yield pa.table([*own, *lists, *event], log.schema.names).cast(log.schema), batch["split"].to_numpy()[rows]
 
 
 class _Runs:

@@ -7,9 +7,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardrec.models.errors import UserError
+from shardrec.trainer.config_file import load_config
+from shardrec.trainer.data.split_writer import SPLITS
 from shardrec.trainer.sequences import build
 from shardrec.trainer.sequences.build import sequences
 from shardrec.trainer.sequences.events import EventLog
+from shardrec.trainer.train import train
 from tests.support.runs import write
 
 
@@ -75,9 +78,12 @@ def test_negatives_are_unseen_distinct_and_whole(tmp_path, split):
     log = random_log(0, rows=120, users=10)
     options = {"side": "cate", "keep": "event", "negatives": 3, "split": split, "min_length": 0}
     rows = run(tmp_path, log, **options)
-    seen, cate = set(zip(log["user"], log["item"])), dict(zip(log["item"], log["cate"]))
-    real = {r["event"]: r for r in rows if (r["user"], r["item"]) in seen}
-    drawn = [r for r in rows if (r["user"], r["item"]) not in seen]
+    cate = dict(zip(log["item"], log["cate"]))
+    real = {r["event"]: r for r in rows if r["item"] == log["item"][r["event"]]}
+    drawn = [r for r in rows if r["item"] != log["item"][r["event"]]]
+    for number, name in enumerate(SPLITS):
+        seen = {(r["user"], r["item"]) for r in real.values() if r["split"] in SPLITS[: number + 1]}
+        assert not seen & {(r["user"], r["item"]) for r in drawn if r["split"] == name}
     assert len(real) == 120 == len(rows) - len(drawn)
     assert Counter(r["event"] for r in drawn) == dict.fromkeys(np.flatnonzero(log["label"]), 3)
     assert len({(r["event"], r["item"]) for r in drawn}) == len(drawn)
@@ -96,11 +102,48 @@ def test_negatives_are_uniform_and_end_with_the_catalogue(tmp_path):
     # "few" has seen items 0 and 5, "most" all but item 3, and "all" every item.
     items = {"few": [0, 5] * 1000, "most": [0, 1, 2, 4, 5, 6], "all": range(7)}
     events = [{"user": user, "item": i, "time": t} for user, own in items.items() for t, i in enumerate(own)]
-    rows = run(tmp_path, pa.Table.from_pylist(events), negatives=2, min_length=0, max_length=1)
+    rows = run(tmp_path, pa.Table.from_pylist(events), negatives=2, min_length=0, max_length=1, valid=0, test=0)
     counts = Counter((r["user"], r["item"]) for r in rows if not r["label"])
     assert counts.pop(("most", 3)) == 6
     assert set(counts) == {("few", item) for item in (1, 2, 3, 4, 6)}
     assert all(abs(count - 800) < 90 for count in counts.values())
+
+
+def half_the_catalogue(users):
+    """Each user takes 20 of 40 items, at random."""
+    random = np.random.default_rng(0)
+    items = random.permuted(np.tile(np.arange(40), (users, 1)), axis=1)[:, :20].ravel()
+    return {"user": np.arange(users).repeat(20), "item": items, "time": random.permutation(len(items))}
+
+
+@pytest.mark.parametrize("options", [{"split": "time"}, {"valid": 2, "test": 2}])
+def test_earlier_negatives_do_not_mark_the_held_out_items(tmp_path, options):
+    rows = run(tmp_path, half_the_catalogue(300), negatives=4, max_length=1, **options)
+    for earlier, later in [("train", "valid"), ("train", "test"), ("valid", "test")]:
+        drawn = {(r["user"], r["item"]) for r in rows if r["split"] == earlier and not r["label"]}
+        positives, negatives = (
+            np.mean([(r["user"], r["item"]) in drawn for r in rows if r["split"] == later and r["label"] == label])
+            for label in (1, 0)
+        )
+        assert positives == pytest.approx(negatives, abs=0.06) and negatives > 0.2
+
+
+@pytest.mark.parametrize("options", [{"split": "time", "test": 0.3}, {"test": 3}, {"valid": 2}, {}])
+def test_a_group_is_one_event_and_its_negatives(tmp_path, options):
+    rows = run(tmp_path, half_the_catalogue(20), negatives=3, **options)
+    group = load_config(tmp_path / "out0/din.yaml").data.group
+    for split in ("valid", "test"):
+        groups = Counter((r[group], r["label"]) for r in rows if r["split"] == split)
+        assert {(label, size) for (_, label), size in groups.items()} == {(1, 1), (0, 3)}
+
+
+def test_a_split_by_time_of_random_events_scores_as_chance(tmp_path):
+    rows = run(tmp_path, half_the_catalogue(100), negatives=19, max_length=2, split="time", test=0.3)
+    words = [f"out={tmp_path}/run", "tables.backend=plain", "train.epochs=1"]
+    metrics = train(load_config(tmp_path / "out0/din.yaml", *words))["test"]
+    assert metrics["groups"] == sum(r["label"] for r in rows if r["split"] == "test")
+    assert (metrics["auc"], metrics["hr@10"]) == pytest.approx((0.5, 0.5), abs=0.06)
+    assert load_config(tmp_path / "run/config.yaml").features.keys() == {"user", "item", "hist_item"}
 
 
 def test_a_negative_has_the_side_values_of_its_moment(tmp_path):
