@@ -84,8 +84,7 @@ def _run(
 def fitted_task(config: Config, ranks: Ranks, fitted: Location | None = None) -> Task:
     """A task with its features fitted, or loaded from `fitted`, and its config resolved."""
     task = make_task(config, ranks)
-    for data in filter(None, (config.data.valid, config.data.test)):
-        task.dataset(data)
+    task.require_held_out()
     if fitted:
         task.load(fitted)
     else:

@@ -43,7 +43,7 @@ def test_any_table_trains_and_scores_alike_on_any_ranks(tmp_path, seed):
         write(data / f"{number}.parquet", shuffled, row_group_size=int(random.integers(1, 100)))
 
     model = str(random.choice(["lr", "fm", "deepfm"]))
-    config = make_config(data, tmp_path / "run", data__valid=data, model__name=model, train__batch_size=32)
+    config = make_config(data, tmp_path / "run", data__test=data, model__name=model, train__batch_size=32)
     assert run_ranks(ranks, train, config)[0]["train"]["examples"] == rows
     predict(tmp_path / "run", data, tmp_path / "alone", ["key"])
     run_ranks(2, predict, tmp_path / "run", data, tmp_path / "shared", ["key"])

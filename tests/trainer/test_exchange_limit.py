@@ -135,16 +135,16 @@ def test_the_network_knows_each_list_that_is_cut(tmp_path):
 
 def train_and_evaluate(config):
     exchanges.LIMIT, exchanges._SERVED_VALUES = 80_000, 20_000
-    trained = train(config)["valid"]
+    trained = train(config)["test"]
     task, engine = load_run(config.out)
-    assert task.evaluate(engine, config.data.valid) == pytest.approx(trained, abs=1e-4)
+    assert task.evaluate(engine, config.data.test) == pytest.approx(trained, abs=1e-4)
     exchanges._SERVED_VALUES = 2**29
     with pytest.raises(UserError, match="the limit is 80,000"):
-        task.evaluate(engine, config.data.valid)
+        task.evaluate(engine, config.data.test)
     return trained["rows"]
 
 
 def test_a_run_evaluates_in_batches_that_keep_within_the_limit(tmp_path):
-    words = [f"data.valid={tmp_path}/rows.parquet", f"out={tmp_path}/run", "train.batch_size=32", "train.epochs=1"]
+    words = [f"data.test={tmp_path}/rows.parquet", f"out={tmp_path}/run", "train.batch_size=32", "train.epochs=1"]
     config = load_config(*lists(tmp_path, 40), *words, "tables.regularisation=0.1")
     assert run_ranks(2, train_and_evaluate, config) == [400, 400]

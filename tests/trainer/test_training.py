@@ -74,7 +74,8 @@ def test_every_row_is_trained_once_an_epoch(tmp_path, ranks, sizes):
 @pytest.mark.parametrize(("ranks", "rows"), [(1, 1), (1, 9), (3, 10)])
 def test_batch_norm_takes_any_row_count(tmp_path, ranks, rows):
     data = write(tmp_path / "a.parquet", {"id": np.arange(rows) % 2, "label": np.arange(rows) % 2})
-    config = make_config(data, tmp_path / "run", data__valid=data, train__batch_size=8)
+    valid = write(tmp_path / "b.parquet", {"id": np.arange(rows) % 2, "label": 1 - np.arange(rows) % 2})
+    config = make_config(data, tmp_path / "run", data__valid=valid, train__batch_size=8)
     metrics = run_ranks(ranks, train, config)[0]
     assert metrics["valid"]["rows"] == rows and np.isfinite(metrics["valid"]["logloss"])
 

@@ -27,6 +27,7 @@ from shardrec.trainer.config import Config
 from shardrec.trainer.data.batches import Sampler, steps
 from shardrec.trainer.data.deal import Deal
 from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.overlap import require_held_out
 from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.earlier_run import EarlierRun
@@ -75,6 +76,12 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, engine: Engine, data: Sequence[str], most_steps: int | None = None) -> Metrics:
         """The result holds "rows"."""
+
+    def require_held_out(self) -> None:
+        data = self.config.data
+        judged = {key: self.dataset(d) for key, d in {"data.valid": data.valid, "data.test": data.test}.items() if d}
+        if judged:
+            require_held_out(self.dataset(data.train), judged, self.ranks)
 
     def fit_features(
         self, specs: dict[str, Feature], data: Dataset, target: Target | None = None, min_count: int = MIN_COUNT

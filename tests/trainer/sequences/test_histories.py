@@ -86,8 +86,9 @@ def test_empty_and_single_histories_train_at_any_row_count(tmp_path, ranks):
     configs = []
     for length in (0, 1):
         data = write(tmp_path / f"{length}.parquet", rows_with([length] * 17))
+        valid = write(tmp_path / f"valid{length}.parquet", rows_with([length] * 9))
         for name in ("din", "dien"):
-            settings = SMALL | {"model__name": name, "features": features, "data__valid": data, "train__epochs": 2}
+            settings = SMALL | {"model__name": name, "features": features, "data__valid": valid, "train__epochs": 2}
             configs.append(make_config(data, tmp_path / f"{name}{length}", **settings))
     for metrics in run_ranks(ranks, train_all, configs)[0]:
         assert metrics["train"]["examples"] == 34
