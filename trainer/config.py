@@ -53,7 +53,8 @@ class NegativesConfig(Section):
     item: str | None = None
     """The item column. By default that of `model.item`."""
     item_features: Many[str] | None = None
-    """The features that describe the item, and are drawn with it. By default those that the item determines."""
+    """The features that describe the item, and are drawn with it. By default those that go with the item
+    more closely than with the user."""
     keep: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Share of the negatives to train on, chosen anew in each epoch. Scores stay probabilities in the whole data."""
     already_kept: Annotated[float, Field(gt=0, le=1)] = 1.0

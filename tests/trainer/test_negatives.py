@@ -7,6 +7,7 @@ import pytest
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, NUMBERS, WEIGHT
 from shardrec.sharding.ranks import Ranks, join
+from shardrec.trainer.data import negatives
 from shardrec.trainer.data.negatives import down_sampler
 from shardrec.trainer.data.pairs import PairFilter
 from shardrec.trainer.data.rows import Ragged, Rows
@@ -93,6 +94,57 @@ def test_a_price_that_wanders_is_drawn_with_its_item(tmp_path, pairs, encoding):
     price, moment = rows[NUMBERS].T
     assert np.corrcoef(price[720:], raw(features, rows, "item")[720:])[0, 1] > 0.99
     assert (moment == np.tile(moment[:720], 4)).all()
+
+
+def shop(rows, seed=0):
+    """Nothing tells which item a user takes. Each column but `hour` and `country` goes with the item, none exactly."""
+    random = np.random.default_rng(seed)
+    user, item = random.integers(300, size=rows), random.integers(60, size=rows)
+    return {
+        "user": user,
+        "item": item,
+        "country": user % 5,
+        "hour": (user + random.integers(3, size=rows)) % 24,
+        "seller_id": 2 * item + (random.random(rows) < 0.3),
+        "depot_id": 12 * item + random.integers(12, size=rows),
+        "used": random.random(rows) < np.where(item % 2, 0.25, 0.75),
+        "price": item + random.normal(0, 15, rows),
+        "tags": (item[:, None] * 6 + random.integers(6, size=(rows, 3))).tolist(),
+    }
+
+
+def test_features_that_only_lean_on_the_item_do_not_give_the_negatives_away(tmp_path):
+    train, test = write(tmp_path / "train.parquet", shop(8000)), write(tmp_path / "test.parquet", shop(600, seed=1))
+    metrics = trained(train, tmp_path / "run", negatives=DRAW, data__test=test, train__epochs=2)
+    assert metrics["test"]["auc"] == pytest.approx(0.5, abs=0.04)
+
+
+@pytest.mark.parametrize("kept_rows", [1 << 20, 100])
+def test_a_negative_has_its_item_s_sellers_in_their_shares(tmp_path, monkeypatch, kept_rows):
+    monkeypatch.setattr(negatives, "_KEPT_ROWS", kept_rows)
+    config = make_config(write(tmp_path / "train.parquet", shop(8000), row_group_size=900), negatives=DRAW)
+    features, rows = epoch(config)
+    drawn = rows.slice(8000, len(rows))
+    item, seller = (raw(features, drawn, name) for name in ("item", "seller_id"))
+    assert (seller // 2 == item).all()
+    assert np.abs(np.bincount(item, seller % 2) / np.bincount(item) - 0.3).max() < 0.25
+    for name in ("country", "hour"):
+        np.testing.assert_array_equal(drawn[name], np.tile(rows[name][:8000], 3))
+    assert len(fitted_task(config, Ranks()).negatives.items) == (8000 if kept_rows > 8000 else 60 * 32)
+
+
+def test_a_feature_that_goes_with_user_and_item_alike_must_be_placed(tmp_path):
+    columns = shop(4000)
+    distance = np.abs(columns["user"] / 300 + columns["item"] / 60)
+    data = write(tmp_path / "train.parquet", columns | {"distance": distance})
+    with pytest.raises(
+        UserError, match=r'whether "distance" should.*item_features=\[seller_id,depot_id,used,price,tags\]'
+    ):
+        fitted_task(make_config(data, negatives=DRAW), Ranks())
+    assert fitted_task(make_config(data, negatives=DRAW | {"item_features": ["used"]}), Ranks()).negatives.names == [
+        "item",
+        "used",
+    ]
 
 
 def test_a_user_who_has_every_item_gets_no_negative(tmp_path):

@@ -1,7 +1,6 @@
 """Negatives for ranking models: drawn where the data has none, and thinned where it has too many."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,18 +11,19 @@ from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.pairs import MAX_PAIRS, PairFilter, pair_keys
 from shardrec.trainer.data.reader import BadValue, Source
+from shardrec.trainer.data.reservoir import COUNT, PRIORITY, Reservoir, prioritised, run_starts
 from shardrec.trainer.data.rows import Ragged, Rows, values_of
 from shardrec.trainer.features.counting import fold_counts
 from shardrec.trainer.features.keys import GOLDEN, keys_of, mix
-from shardrec.trainer.features.sample import own_rows
 from shardrec.trainer.features.transform import Features
 
 USER = "@user"
 ITEM = "@item"
-_COUNT = "@count"
 _TRIES = 200
-_FOLLOWS = 0.2
-"""A feature describes the item if two rows of one item differ in it by at most this share of what any two rows do."""
+_KEPT_ROWS = 1 << 20
+_KEPT_VALUES = 1 << 24
+_LEAST_KEPT = 32
+"""Rows of each item, where its features vary and the items are too many for the limits above."""
 
 
 def down_sampler(keep: float) -> Sampler:
@@ -52,52 +52,18 @@ def identities(column: str, array: pa.Array) -> np.ndarray:
     return keys
 
 
-def features_of_item(features: Features, sample: Rows, names: Iterable[str]) -> list[str]:
-    """Those of `names` that the item determines, or nearly so, and no less than the user does."""
-    noise = mix(np.arange(len(sample)))
-    pairs = [_neighbours(keys, noise) for keys in (sample[ITEM], sample[USER], np.zeros(len(sample)))]
-    found = []
-    for name in names:
-        by_item, by_user, by_chance = (_difference(features, sample, name, *pair) for pair in pairs)
-        if by_item < _FOLLOWS * by_chance and by_item <= by_user:
-            found.append(name)
-    return found
-
-
-@dataclass
-class _Items:
-    """The first row of each item, and its count. Parts are joined once they outgrow the first."""
-
-    limit: int
-    parts: list[Rows] = field(default_factory=list)
-
-    def add(self, rows: Rows) -> None:
-        self.parts.append(rows)
-        if sum(map(len, self.parts)) >= 2 * len(self.parts[0]):
-            self.whole()
-
-    def merge(self, other: "_Items") -> "_Items":
-        for part in other.parts:
-            self.add(part)
-        return self
-
-    def whole(self) -> Rows:
-        rows = Rows.concat(self.parts)
-        _, first, item = np.unique(rows[ITEM], return_index=True, return_inverse=True)
-        if len(first) > self.limit:
-            raise UserError(f"negatives.draw: there are more than {self.limit:,} items. Raise data.max_vocabulary.")
-        self.parts = [rows.take(first).plus({_COUNT: np.bincount(item, rows[_COUNT])})]
-        return self.parts[0]
-
-
 class Negatives:
     """Draws uniformly from the items of the training data that the user does not have there.
 
-    A negative is its positive's row with the features of another item, and with its crosses made anew.
+    A negative is its positive's row with the item features of a random training row of another item, and with its
+    crosses made anew. So an item's sellers or prices are as common among its negatives as among its positives.
     """
 
-    def __init__(self, features: Features, names: Sequence[str], positives: Source, ranks: Ranks, limit: int) -> None:
-        """`names` are the item's features. The rows of `positives` also hold USER and ITEM."""
+    def __init__(
+        self, features: Features, names: Sequence[str], varying: bool, positives: Source, ranks: Ranks, limit: int
+    ) -> None:
+        """`names` are the item's features, which are `varying` if any differs between the rows of one item. The rows of
+        `positives` also hold USER and ITEM."""
         if positives.rows > MAX_PAIRS:
             raise UserError(f"negatives.draw takes at most {MAX_PAIRS:,} rows, and the data has {positives.rows:,}.")
         self.features = features
@@ -106,14 +72,10 @@ class Negatives:
         spans = [span for name, span in features.number_columns().items() if name in names]
         self.numbers = [column for span in spans for column in range(span.start, span.stop)]
         self.crosses = [name for name, spec in features.specs.items() if set(spec.of or ()) & set(names)]
-        owned, items = PairFilter(positives.rows), _Items(limit)
-        for rows in own_rows(positives, ranks):
-            owned.add(rows[USER], rows[ITEM])
-            described = {key: rows[key] for key in (ITEM, *self.keys)} | {_COUNT: np.ones(len(rows))}
-            items.add(Rows(described | ({NUMBERS: rows[NUMBERS][:, self.numbers]} if spans else {}), len(rows)))
-        owned, items = ranks.merge(owned, PairFilter.merge), ranks.merge(items, _Items.merge)
-        self.owned, self.items = ranks.from_leader(lambda: (owned, items.whole()))
-        if len(self.items) < 2:
+        self.owned, self.items = self._scan(positives, varying, ranks, limit)
+        self.starts = run_starts(self.items[ITEM])
+        self.lengths = np.diff(self.starts, append=len(self.items))
+        if len(self.starts) < 2:
             raise UserError("negatives.draw: the training data holds only one item.")
 
     def sampler(self, count: int) -> Sampler:
@@ -144,13 +106,38 @@ class Negatives:
 
     def recount(self, counts: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
         """Each row's uses in an epoch with its negatives, which use rare items as often as popular ones."""
-        counts, seen = {table: uses * (1 + count) for table, uses in counts.items()}, self.items[_COUNT]
-        change = (seen.mean() - seen) * count
+        counts, seen = {table: uses * (1 + count) for table, uses in counts.items()}, self.items[COUNT][self.starts]
+        change = np.repeat((seen.mean() - seen) * count / self.lengths, self.lengths)
         for name in self.names:
             table, column = self.features.table(name), self.items[name]
             each = np.repeat(change, column.lengths) if isinstance(column, Ragged) else change
             counts[table] = counts[table] + fold_counts(values_of(column), each, len(counts[table]))
         return counts
+
+    def _scan(self, positives: Source, varying: bool, ranks: Ranks, limit: int) -> tuple[PairFilter, Rows]:
+        """Which user has which item, and some rows of each item."""
+
+        def described(rows: Rows) -> Rows:
+            numbers = {NUMBERS: rows[NUMBERS][:, self.numbers]} if self.numbers else {}
+            return Rows({key: rows[key] for key in (ITEM, *self.keys)} | numbers, len(rows))
+
+        def check(items: Rows) -> Rows:
+            if len(items) > limit and len(run_starts(items[ITEM])) > limit:
+                raise UserError(f"negatives.draw: there are more than {limit:,} items. Raise data.max_vocabulary.")
+            return items
+
+        first = described(next(positives.read([(0, min(positives.rows, 1000))])))
+        values = sum(values_of(column).size for column in first.columns.values()) / len(first)
+        size = int(min(_KEPT_ROWS, _KEPT_VALUES // values))
+        owned = PairFilter(positives.rows)
+        items = Reservoir(ITEM, size, _LEAST_KEPT) if varying else Reservoir(ITEM, 0, 1)
+        for rows in prioritised(positives, ranks):
+            owned.add(rows[USER], rows[ITEM])
+            items.add(described(rows).plus({key: rows[key] for key in (COUNT, PRIORITY)}))
+            if len(items.parts) == 1:
+                check(items.parts[0])
+        owned, items = ranks.merge(owned, PairFilter.merge), ranks.merge(items, Reservoir.merge)
+        return ranks.from_leader(lambda: (owned, check(items.rows())))
 
     def _draw(
         self, users: np.ndarray, items: np.ndarray, seeds: np.ndarray, size: int
@@ -161,30 +148,12 @@ class Negatives:
         drawn = np.empty(len(users), np.int64)
         for _ in range(_TRIES):
             state += GOLDEN
-            drawn[waiting] = places = (mix(state) >> np.uint64(32)) * np.uint64(len(self.items)) >> np.uint64(32)
+            hashes = mix(state)
+            chosen = (hashes >> np.uint64(32)) * np.uint64(len(self.starts)) >> np.uint64(32)
+            drawn[waiting] = places = self.starts[chosen] + hashes.astype(np.uint32) % self.lengths[chosen]
             keys = self.items[ITEM][places]
             again = self.owned.holds(users[waiting], keys) | (keys == items[waiting])
             waiting, state = waiting[again], state[again]
             if not len(waiting):
                 break
         return drawn, waiting
-
-
-def _neighbours(keys: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Random pairs of rows with equal keys."""
-    order = np.lexsort((noise, keys))
-    same = np.flatnonzero(keys[order[1:]] == keys[order[:-1]])
-    return order[same], order[same + 1]
-
-
-def _difference(features: Features, rows: Rows, name: str, these: np.ndarray, those: np.ndarray) -> float:
-    """How often the ids of paired rows differ, or how far apart their numbers lie: an item's price may wander."""
-    if not len(these):
-        return np.inf
-    values = rows[name] if name in rows.columns else rows[NUMBERS][:, features.number_columns()[name]]
-    if not features.specs[name].reads_ids:
-        return float(np.abs(values[these] - values[those]).mean())
-    if isinstance(values, Ragged):  # A sum of hashes stands for each list.
-        totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(mix(values.values.astype(np.int64) + 1))])
-        values = np.diff(totals[values.offsets])
-    return float(np.mean(values[these] != values[those]))

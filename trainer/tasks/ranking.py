@@ -16,22 +16,25 @@ from shardrec.sharding.engine import Engine
 from shardrec.trainer import next_day
 from shardrec.trainer.config import TOP_K
 from shardrec.trainer.data.batches import Sampler
-from shardrec.trainer.data.negatives import ITEM, USER, Negatives, down_sampler, features_of_item, identities
+from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.negatives import ITEM, USER, Negatives, down_sampler, identities
 from shardrec.trainer.data.reader import WINDOW_VALUES, ParquetSource, Source
+from shardrec.trainer.data.reservoir import sample_size
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.earlier_run import EarlierRun
 from shardrec.trainer.features.fit import Target, fit_features
 from shardrec.trainer.features.keys import map_ids, mix
-from shardrec.trainer.features.sample import own_rows, sample_rows
+from shardrec.trainer.features.sample import own_rows
 from shardrec.trainer.metrics.grouped import GroupedMetrics
 from shardrec.trainer.metrics.pointwise import BinaryMetrics, Metrics, RegressionMetrics, entropy
 from shardrec.trainer.progress import Diverged
+from shardrec.trainer.tasks.item_features import Dependence, dependences
+from shardrec.trainer.tasks.label_leaks import label_leaks
 from shardrec.trainer.tasks.ranking_features import ranking_features
 from shardrec.trainer.tasks.task import Task
 
 GROUP = "@group"
 EVALUATION_NEGATIVES = 99
-_SAMPLE_VALUES = 4_000_000
 _USEFUL = 0.999
 """A loss above this share of a constant's is no better than it."""
 
@@ -69,7 +72,10 @@ class RankingTask(Task):
             return
         self.features = self.fit_features(self.ranks.from_leader(lambda: ranking_features(config, data)), data, target)
         statistics = self.features.statistics
+        if target:
+            self._name_label_leaks(data)
         if config.negatives.draw:
+            self._require_clear_item_features()
             statistics["label_mean"] = 1 / (1 + config.negatives.draw)
         elif config.negatives.already_kept < 1:
             statistics["label_mean"] = _rate_after(statistics["label_mean"], 1 / config.negatives.already_kept)
@@ -103,12 +109,15 @@ class RankingTask(Task):
         given = self.config.negatives.item_features
         for name in set(given or ()) - set(plain):
             raise UserError(f'negatives.item_features: there is no feature "{name}".{nearest(name, plain)}')
-        others = self._item_features(plain) if given is None else given
+        others = self._given_item_features()
+        if others is None:
+            others = [name for name, found in self._dependences.items() if found.of_item]
         names = [name for name in plain if features.column(name) == item or name in others]
         if not names:
             raise UserError(f'negatives.item: no feature describes "{item}", so a negative would equal its positive.')
         log.info(f"A negative is a positive with another item's {', '.join(names)}.")
-        return Negatives(features, names, self.source(), self.ranks, self.config.data.max_vocabulary)
+        varying = any(self._dependences[name].varies for name in names if features.column(name) != item)
+        return Negatives(features, names, varying, self.source(), self.ranks, self.config.data.max_vocabulary)
 
     def check(self, data: Sequence[str]) -> None:
         next(self._labelled(data, self.config.data.group, self._only_positives(data)).read([(0, 1)]))
@@ -156,16 +165,41 @@ class RankingTask(Task):
         constant = entropy(_rate_after(mean, self.config.negatives.kept)) if self.target.binary else 0.5
         return training_loss is not None and training_loss > _USEFUL * constant
 
-    def _item_features(self, names: list[str]) -> list[str]:
-        if isinstance(self.config.model, PairOptions):
-            return self.config.model.item
-        features = self.features
-        open_names = [name for name in names if features.column(name) not in self._pair_columns().values()]
-        if not open_names:
-            return []
-        size = _SAMPLE_VALUES // self.dataset(self.config.data.train).values_per_row(features.columns())
-        sample = sample_rows(self.source(), self.ranks, max(1000, int(size)))
-        return self.ranks.from_leader(lambda: features_of_item(features, sample, open_names))
+    def _name_label_leaks(self, data: Dataset) -> None:
+        """Only the user knows when a value becomes known, so the column stays."""
+        found = self.ranks.from_leader(lambda: label_leaks(self.features.columns(), self.target, data))
+        for column, why in found.items():
+            log.warning(
+                f'Column "{column}" gives the label "{self.target.label}" away: {why}. If it is known only afterwards, '
+                "the metrics are void: leave it out of `features`, or add it to data.ignore."
+            )
+
+    def _given_item_features(self) -> list[str] | None:
+        given, options = self.config.negatives.item_features, self.config.model
+        return options.item if given is None and isinstance(options, PairOptions) else given
+
+    @cached_property
+    def _dependences(self) -> dict[str, Dependence]:
+        """Of the features that a negative could take from its item, besides the item's id."""
+        features, given, pair = self.features, self._given_item_features(), self._pair_columns()
+        if given is None:
+            given = [
+                n for n, spec in features.specs.items() if spec.type != "history" and features.column(n) != pair[USER]
+            ]
+        names = [name for name in given if not features.specs[name].of and features.column(name) != pair[ITEM]]
+        size = sample_size(self.dataset(self.config.data.train).values_per_row(features.columns()))
+        return dependences(features, names, self.source(), size, self.ranks) if names else {}
+
+    def _require_clear_item_features(self) -> None:
+        if self._given_item_features() is not None:
+            return
+        if unclear := [f'"{name}"' for name, found in self._dependences.items() if found.unclear]:
+            clear = [name for name, found in self._dependences.items() if found.of_item and not found.unclear]
+            raise UserError(
+                f"negatives.draw: the data does not show whether {', '.join(unclear)} should be drawn with the item or "
+                "stay with the user, and the wrong choice would give the negatives away. Add those that describe the "
+                f"item to negatives.item_features=[{','.join(clear)}], and leave out any that describes the pair."
+            )
 
     def _only_positives(self, data: Sequence[str]) -> bool:
         """Under `negatives.draw`: whether the data has no label, or one that is always 1."""

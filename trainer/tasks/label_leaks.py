@@ -1,0 +1,115 @@
+"""Names the columns that give the label away, as what follows from a click does."""
+
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from shardrec.models.inputs import LABEL
+from shardrec.trainer.data.digests import digests
+from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.reader import ParquetSource
+from shardrec.trainer.data.reservoir import sample_size
+from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.features import columns
+from shardrec.trainer.features.fit import Target
+from shardrec.trainer.metrics.auc import ScoreSketch
+
+_PLACES = 16
+_BINS = 64
+_LEAST_ROWS = 10
+_ONE_SIDED = 50
+"""How many times more often one class must leave a value than the other."""
+_AUC = 0.97
+_R2 = 0.95
+
+
+def label_leaks(names: list[str], target: Target, data: Dataset) -> dict[str, str]:
+    """The columns among `names` that tell the label on their own, each with the evidence."""
+    sample = _sample(names, target, data)
+    labels = sample[LABEL].astype(np.float64)
+    classes = target.binary and not (labels % 1).any()
+    found = {}
+    for name in names:
+        values, numbers = sample[name], sample[_numbers_key(name)]
+        readings = [np.unique(values, return_inverse=True)[1], _bins(numbers)]
+        estimates = [_out_of_fold_means(reading, labels) for reading in readings]
+        if why := (
+            _separates(estimates, labels) or _one_sided(values, labels) if classes else _fits(estimates, labels)
+        ):
+            found[name] = why
+    return found
+
+
+def _numbers_key(name: str) -> str:
+    return f"@numbers:{name}"
+
+
+def _sample(names: list[str], target: Target, data: Dataset) -> Rows:
+    """Evenly spaced stretches, since files may be sorted by the label."""
+
+    def encode(batch: pa.RecordBatch) -> Rows:
+        found = {name: digests(name, batch[name]) for name in names}
+        found |= {_numbers_key(name): _as_numbers(name, batch[name]) for name in names}
+        return Rows(found | target.encode(batch), batch.num_rows)
+
+    length = sample_size(data.values_per_row(names)) // _PLACES
+    starts = [data.rows * place // _PLACES for place in range(_PLACES + 1)]
+    spans = [(start, min(stop, start + length)) for start, stop in pairwise(starts)]
+    return Rows.concat([*ParquetSource(data, [*names, *target.columns()], encode).read(spans)])
+
+
+def _as_numbers(name: str, array: pa.Array) -> np.ndarray:
+    """A list counts by its length, and text is missing."""
+    if columns.is_list(array.type):
+        return columns.list_lengths(name, array).astype(np.float64)
+    ordered = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_temporal
+    return columns.numbers(name, array) if any(test(array.type) for test in ordered) else np.full(len(array), np.nan)
+
+
+def _bins(numbers: np.ndarray) -> np.ndarray:
+    """Quantile bins. A value that is a quantile has a bin to itself, and so has what is missing."""
+    present = np.sort(numbers[~np.isnan(numbers)])
+    edges = np.unique(present[:: max(1, len(present) // _BINS)])
+    return np.where(np.isnan(numbers), 0, 1 + edges.searchsorted(numbers) + edges.searchsorted(numbers, "right"))
+
+
+def _out_of_fold_means(bins: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The mean label of each row's bin in the other half of the rows, so that a unique id tells nothing."""
+    own = 2 * bins + np.random.default_rng(0).integers(2, size=len(bins))
+    sums, counts = (np.bincount(own, weights, 2 * int(bins.max()) + 2)[own ^ 1] for weights in (labels, None))
+    return np.where(counts > 0, sums / np.maximum(counts, 1), labels.mean())
+
+
+def _separates(estimates: list[np.ndarray], labels: np.ndarray) -> str | None:
+    if min(labels.sum(), (1 - labels).sum()) < _LEAST_ROWS:
+        return None
+    best = 0.0
+    for scores in estimates:
+        sketch = ScoreSketch()
+        sketch.add(scores, labels, 1 - labels)
+        best = max(best, sketch.auc() or 0)
+    return f"alone it has an AUC of {best:.3f}" if best >= _AUC else None
+
+
+def _one_sided(values: np.ndarray, labels: np.ndarray) -> str | None:
+    """A purchase is rare, so its AUC is low. It shows by never happening without a click."""
+    for label, (these, those) in enumerate([("negatives", "positives"), ("positives", "negatives")]):
+        own, other = values[labels == label], values[labels != label]
+        if not len(own) or not len(other):
+            return None
+        distinct, counts = np.unique(own, return_counts=True)
+        strays, others = len(own) - counts.max(), np.count_nonzero(other != distinct[counts.argmax()])
+        share = others / len(other)
+        if others >= _LEAST_ROWS and share >= _ONE_SIDED * (strays + 1) / len(own):
+            return (
+                f"it has one value in {1 - strays / len(own):.1%} of the {these}, but not in {share:.1%} of the {those}"
+            )
+    return None
+
+
+def _fits(estimates: list[np.ndarray], labels: np.ndarray) -> str | None:
+    if len(labels) < 2 * _LEAST_ROWS or not labels.var():
+        return None
+    best = max(1 - np.square(labels - means).mean() / labels.var() for means in estimates)
+    return f"alone it explains {best:.1%} of the label's variance" if best >= _R2 else None
