@@ -45,6 +45,12 @@ class YouTubeOptions(RetrievalOptions, MLPOptions):
     """Vectors have unit length, and the softmax is over their inner products divided by this."""
     time: str | None = None
     """A column with each training row's time, from which the example's age is made."""
+    user: str | None = None
+    """The user column. What never differs between a user's rows is the query's. By default the column named like
+    `user`, `user_id` or `uid`."""
+    query: Many[str] = []
+    """Features that are known before the item is chosen, such as the hour. Histories, the user and the user's
+    attributes need no listing. No other feature reaches the query tower."""
     leave_out_history: bool = True
     """Whether validation leaves a query's own history out of its list. Turn it off where items are taken again."""
 

@@ -1,5 +1,6 @@
 """Lists of items, one for each row."""
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,11 +12,11 @@ from shardrec.trainer.features import columns
 from shardrec.trainer.features.ids import IdSpace
 
 
-def item_lists(column: str, array: pa.Array, space: IdSpace) -> Ragged:
+def item_lists(column: str, array: pa.Array, space: IdSpace, any_length: bool = False) -> Ragged:
     """The table rows of a column of ids or of lists of ids."""
     if not columns.is_list(array.type):
         return as_lists(space.encode(column, array))
-    ids, lengths = columns.lists(column, array)
+    ids, lengths = columns.lists(column, array, keep_last=sys.maxsize if any_length else None)
     try:
         return Ragged.of(space.encode(column, ids), lengths)
     except BadValue as error:

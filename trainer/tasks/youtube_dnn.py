@@ -34,15 +34,17 @@ from shardrec.trainer.metrics.pointwise import Metrics
 from shardrec.trainer.retrieval.catalogue import Catalogue, in_step
 from shardrec.trainer.retrieval.choices import Choices
 from shardrec.trainer.retrieval.items import without
-from shardrec.trainer.retrieval.leaks import item_properties, require_earlier_history
-from shardrec.trainer.retrieval.lists import as_lists, item_lists, joined, no_lists, spread
+from shardrec.trainer.retrieval.lists import item_lists, joined, no_lists, spread
 from shardrec.trainer.retrieval.metrics import ListMetrics
 from shardrec.trainer.retrieval.positives import Positives, is_positive
+from shardrec.trainer.tasks.query_features import query_features, require_earlier_history
 from shardrec.trainer.tasks.retrieval import COUNTS, Carry, Queries, RetrievalTask
 
 _POSITIVES = "kept"
 _RELEVANT = "@carry:relevant"
 _WORTH = "@carry:worth"
+_SEEN = "@carry:seen"
+"""The whole of the given histories, of which the tower reads only the last `max_length` items."""
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +60,10 @@ class YouTubeTask(RetrievalTask[YouTubeOptions]):
 
     def fit(self) -> None:
         config = self.config
-        self.refuse("data.items", "data.group", "train.objective")
+        self.refuse("data.items", "train.objective")
         data = self.dataset(config.data.train)
-        specs = self.ranks.from_leader(lambda: self._choose_features(data))
+        specs = self._choose_features(data)
+        self.refuse("data.group")
         self.features = self.fit_features(specs, data)
         self._count_labels(data)
         if not self._histories() and (lists := [name for name in specs if self.features.is_list(name)]):
@@ -132,16 +135,20 @@ class YouTubeTask(RetrievalTask[YouTubeOptions]):
         def mine() -> Iterator[Queries]:
             for rows, result in self.infer(engine, source, most_steps=most_steps):
                 assert result.predictions is not None
-                history = joined([as_lists(rows[name]) for name in self._histories()], len(rows))
-                yield Queries(rows, result.predictions.cpu().numpy(), history)
+                yield Queries(rows, result.predictions.cpu().numpy(), rows[_SEEN])
 
         return in_step(mine(), Queries.none(self.options.width), self.ranks)
 
     def _query_source(self, data: Dataset, names: Sequence[str], carry: Carry) -> ParquetSource:
         features = self.query_features
+        histories = {features.column(name) for name in self._histories()}
 
         def encode(batch: pa.RecordBatch) -> Rows:
-            return features.encode(batch).plus({self.options.item: np.zeros(batch.num_rows, np.int32)} | carry(batch))
+            rows = features.encode(batch)
+            seen = joined(
+                [item_lists(column, batch[column], self.space, any_length=True) for column in histories], len(rows)
+            )
+            return rows.plus({self.options.item: np.zeros(len(rows), np.int32), _SEEN: seen} | carry(batch))
 
         return ParquetSource(data, [*features.columns(), *names], encode, torch.get_num_threads())
 
@@ -178,18 +185,10 @@ class YouTubeTask(RetrievalTask[YouTubeOptions]):
         data.require([column, *filter(None, [time])])
         infer = len(given) == 1 if config.data.infer is None else config.data.infer
         ignore = [*config.data.ignore, *filter(None, [time])]
-        specs = choose_features(given, config.data.model_copy(update={"infer": infer, "ignore": ignore}), data)
-        inferred = {name: spec for name, spec in specs.items() if name not in given and not spec.of}
-        for name in item_properties(inferred, specs, column, data):
-            log.info(f'Column "{name}" is left out: it describes the item, which a query does not know yet.')
-            del specs[name]
-        plain = Features(specs)
-        for name, spec in without(plain, item).specs.items():
-            if not set(spec.of or ()) <= specs.keys() or column in plain.columns([name]):
-                raise UserError(f'features: "{name}" is made from the item, which a query does not know yet.')
-        if len(specs) == 1:
-            raise UserError(f'{data.name}: a query needs a feature besides the item, such as a list "hist_{item}".')
-        return specs
+        choice = config.data.model_copy(update={"infer": infer, "ignore": ignore})
+        specs = self.ranks.from_leader(lambda: choose_features(given, choice, data))
+        inferred = [name for name, spec in specs.items() if name not in given and not spec.of]
+        return query_features(specs, inferred, self.options, data, self._label(data), self.ranks)
 
     def _count_labels(self, data: Dataset) -> None:
         column, label, time = self.features.column(self.options.item), self._label(data), self.options.time
