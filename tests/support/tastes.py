@@ -73,8 +73,8 @@ def config_of(name, data, out, **changes):
 
 
 class Travellers:
-    """Each searches one of many markets, lingering on one street and then another. Whoever books does so on the street
-    behind the one where the search began, long out of the window."""
+    """Each searches one of many markets. Whoever books does so on the street behind the one where the search began,
+    long out of the window."""
 
     markets, streets, houses = 60, 6, 3
     listings = streets * houses
@@ -86,15 +86,24 @@ class Travellers:
         items = np.arange(self.markets * self.listings)
         return {"item": items, "market": [f"m{item // self.listings}" for item in items]}
 
-    def sessions(self, count, clicks=10, booking=0.3):
+    def wandering(self, count):
+        """Sessions that go from street to street."""
+        moves = self.random.integers(self.streets, size=(count, 10)) * (self.random.random((count, 10)) < 0.4)
+        return self._sessions(
+            (self.random.integers(self.streets, size=(count, 1)) + moves.cumsum(axis=1)) % self.streets
+        )
+
+    def lingering(self, count):
+        """Sessions with six clicks on one street, and then six on any, so that no neighbour tells the booking."""
+        return self._sessions(self.random.integers(self.streets, size=(count, 2)).repeat(6, axis=1))
+
+    def _sessions(self, street):
         """[count, clicks], and each session's booked item or -1."""
-        random, shape = self.random, (count, clicks)
-        moves = random.integers(self.streets, size=shape) * (random.random(shape) < 0.4)
-        street = (random.integers(self.streets, size=(count, 1)) + moves.cumsum(axis=1)) % self.streets
+        random, count = self.random, len(street)
         street = np.column_stack([street, street[:, 0] ^ 1])
         market = random.integers(self.markets, size=(count, 1))
         items = market * self.listings + street * self.houses + random.integers(self.houses, size=street.shape)
-        return items[:, :-1], np.where(random.random(count) < booking, items[:, -1], -1)
+        return items[:, :-1], np.where(random.random(count) < 0.3, items[:, -1], -1)
 
 
 def read_vectors(path):

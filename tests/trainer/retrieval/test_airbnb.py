@@ -9,47 +9,49 @@ from tests.support.runs import write
 from tests.support.tastes import Travellers, read_vectors
 from tests.support.weights import trained
 
-
-def share_below(table, queries, wanted, own):
-    """The mean share of the other listings of its market that the wanted one is ranked above."""
-    market = wanted[:, None] // Travellers.listings * Travellers.listings + np.arange(Travellers.listings)
-    scores, right = np.einsum("qw,qlw->ql", queries, table[market]), (queries * table[wanted]).sum(axis=1)
-    others = (market != wanted[:, None]) & (market != own[:, None])
-    return (scores < right[:, None])[others].mean()
+CHANCE = 0.5
 
 
-@pytest.fixture(scope="module")
-def rankings(tmp_path_factory):
-    folder, travellers = tmp_path_factory.mktemp("travellers"), Travellers(0)
-    clicks, booked = travellers.sessions(6000)
+def learned(folder, sessions, **options):
+    clicks, booked = sessions
     data = write(folder / "train.parquet", {"items": clicks.tolist(), "booked": pa.array(booked, mask=booked < 0)})
-    items = write(folder / "items.parquet", travellers.items())
-    clicks, booked = travellers.sessions(5000, booking=1)
-    moved = clicks[:, 0] != clicks[:, 1]
-    results = {}
-    for name, (context, negatives) in {
-        "neither": (0, 0),
-        "booked": (1, 0),
-        "market": (0, 0.25),
-        "both": (1, 0.25),
-    }.items():
-        options = {"model__booked_context": context, "model__market_negatives": negatives, "model__width": 16}
-        trained(data, folder / name, model__name="airbnb", data__items=items, train__epochs=2, **options)
-        vectors(folder / name, folder / f"{name}.parquet")
-        table = np.array([vector for _, vector in sorted(read_vectors(folder / f"{name}.parquet").items())])
-        results[name] = {
-            "booking": share_below(table, table[clicks[:, 0]], booked, clicks[:, 0]),
-            "next click": share_below(table, table[clicks[moved, 0]], clicks[moved, 1], clicks[moved, 0]),
-        }
-        print(name, {key: round(float(value), 3) for key, value in results[name].items()})
-    return results
+    items = write(folder / "items.parquet", Travellers(0).items())
+    trained(data, folder / "run", model={"name": "airbnb", "width": 16} | options, data__items=items, train__epochs=2)
+    vectors(folder / "run", folder / "vectors.parquet")
+    return np.array([vector for _, vector in sorted(read_vectors(folder / "vectors.parquet").items())])
 
 
-def test_the_booked_context_ranks_the_booking_higher(rankings):
-    assert rankings["booked"]["booking"] > rankings["neither"]["booking"] + 0.02
-    assert rankings["both"]["booking"] > rankings["market"]["booking"] + 0.02
+def share_below(table, first, wanted, alike):
+    """The share of its market's listings that rank below the wanted one, by cosine with the first click. Both have runs
+    of `alike` listings, which are no rivals."""
+    market = wanted[:, None] // Travellers.listings * Travellers.listings + np.arange(Travellers.listings)
+    scores, right = np.einsum("qw,qlw->ql", table[first], table[market]), (table[first] * table[wanted]).sum(axis=1)
+    rivals = (market // alike != wanted[:, None] // alike) & (market // alike != first[:, None] // alike)
+    return (scores < right[:, None])[rivals].mean()
 
 
-def test_market_negatives_rank_better_within_a_market(rankings):
-    assert rankings["market"]["next click"] > rankings["neither"]["next click"] + 0.01
-    assert rankings["both"]["next click"] > rankings["booked"]["next click"] + 0.01
+def test_only_the_booked_context_finds_the_booking(tmp_path):
+    sessions, (clicks, booked) = Travellers(0).lingering(6000), Travellers(1).lingering(15_000)
+    without, default = (
+        share_below(
+            learned(tmp_path / name, sessions, **options),
+            clicks[booked >= 0, 0],
+            booked[booked >= 0],
+            Travellers.houses,
+        )
+        for name, options in {"without": {"booked_context": 0}, "default": {}}.items()
+    )
+    print(f"the booked listing: {without:.3f} without the booked context, {default:.3f} with it")
+    assert without == pytest.approx(CHANCE, abs=0.06)
+    assert default > CHANCE + 0.2
+
+
+def test_market_negatives_rank_better_within_a_market(tmp_path):
+    sessions, (clicks, _) = Travellers(0).wandering(6000), Travellers(1).wandering(5000)
+    first, second = clicks[clicks[:, 0] != clicks[:, 1], :2].T
+    without, default = (
+        share_below(learned(tmp_path / name, sessions, **options), first, second, 1)
+        for name, options in {"without": {"market_negatives": 0}, "default": {}}.items()
+    )
+    print(f"the next click: {without:.3f} without market negatives, {default:.3f} with them")
+    assert default > max(CHANCE + 0.2, without + 0.015)
