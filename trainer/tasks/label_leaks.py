@@ -1,6 +1,6 @@
 """Names the columns that give the label away, as what follows from a click does."""
 
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 import numpy as np
 import pyarrow as pa
@@ -29,14 +29,13 @@ def label_leaks(names: list[str], target: Target, data: Dataset) -> dict[str, st
     sample = _sample(names, target, data)
     labels = sample[LABEL].astype(np.float64)
     classes = target.binary and not (labels % 1).any()
+    halves = np.random.default_rng(0).integers(2, size=len(labels))
     found = {}
     for name in names:
-        values, numbers = sample[name], sample[_numbers_key(name)]
-        readings = [np.unique(values, return_inverse=True)[1], _bins(numbers)]
-        estimates = [_out_of_fold_means(reading, labels) for reading in readings]
-        if why := (
-            _separates(estimates, labels) or _one_sided(values, labels) if classes else _fits(estimates, labels)
-        ):
+        values, numbers = np.unique(sample[name], return_inverse=True)[1], sample[_numbers_key(name)]
+        readings = [values] if np.isnan(numbers).all() else [values, _bins(numbers)]
+        cells = [2 * reading + halves for reading in readings]
+        if why := (_separates(cells, labels) or _one_sided(values, labels) if classes else _fits(cells, labels)):
             found[name] = why
     return found
 
@@ -74,42 +73,39 @@ def _bins(numbers: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(numbers), 0, 1 + edges.searchsorted(numbers) + edges.searchsorted(numbers, "right"))
 
 
-def _out_of_fold_means(bins: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The mean label of each row's bin in the other half of the rows, so that a unique id tells nothing."""
-    own = 2 * bins + np.random.default_rng(0).integers(2, size=len(bins))
-    sums, counts = (np.bincount(own, weights, 2 * int(bins.max()) + 2)[own ^ 1] for weights in (labels, None))
-    return np.where(counts > 0, sums / np.maximum(counts, 1), labels.mean())
+def _totals(cells: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A cell is a value or a bin, in one half of the rows. For each: its rows, the sum of their labels, and the mean
+    label in the other half, by which a unique id tells nothing."""
+    counts, sums = (np.bincount(cells, weights, (int(cells.max()) | 1) + 1) for weights in (None, labels))
+    means = np.where(counts > 0, sums / np.maximum(counts, 1), labels.mean())
+    return counts, sums, means[np.arange(len(means)) ^ 1]
 
 
-def _separates(estimates: list[np.ndarray], labels: np.ndarray) -> str | None:
+def _separates(readings: list[np.ndarray], labels: np.ndarray) -> str | None:
     if min(labels.sum(), (1 - labels).sum()) < _LEAST_ROWS:
         return None
     best = 0.0
-    for scores in estimates:
-        sketch = ScoreSketch()
-        sketch.add(scores, labels, 1 - labels)
+    for cells in readings:
+        (counts, positives, scores), sketch = _totals(cells, labels), ScoreSketch()
+        sketch.add(scores, positives, counts - positives)
         best = max(best, sketch.auc() or 0)
     return f"alone it has an AUC of {best:.3f}" if best >= _AUC else None
 
 
 def _one_sided(values: np.ndarray, labels: np.ndarray) -> str | None:
     """A purchase is rare, so its AUC is low. It shows by never happening without a click."""
-    for label, (these, those) in enumerate([("negatives", "positives"), ("positives", "negatives")]):
-        own, other = values[labels == label], values[labels != label]
-        if not len(own) or not len(other):
-            return None
-        distinct, counts = np.unique(own, return_counts=True)
-        strays, others = len(own) - counts.max(), np.count_nonzero(other != distinct[counts.argmax()])
-        share = others / len(other)
-        if others >= _LEAST_ROWS and share >= _ONE_SIDED * (strays + 1) / len(own):
-            return (
-                f"it has one value in {1 - strays / len(own):.1%} of the {these}, but not in {share:.1%} of the {those}"
-            )
+    positives = np.bincount(values, labels)
+    classes = {"negatives": np.bincount(values) - positives, "positives": positives}
+    for (these, own), (those, other) in permutations(classes.items()):
+        strays, others = own.sum() - own.max(), other.sum() - other[own.argmax()]
+        if others >= _LEAST_ROWS and others * own.sum() >= _ONE_SIDED * (strays + 1) * other.sum():
+            kept, left = own.max() / own.sum(), others / other.sum()
+            return f"it has one value in {kept:.1%} of the {these}, and another in {left:.1%} of the {those}"
     return None
 
 
-def _fits(estimates: list[np.ndarray], labels: np.ndarray) -> str | None:
+def _fits(readings: list[np.ndarray], labels: np.ndarray) -> str | None:
     if len(labels) < 2 * _LEAST_ROWS or not labels.var():
         return None
-    best = max(1 - np.square(labels - means).mean() / labels.var() for means in estimates)
+    best = max(1 - np.square(labels - _totals(cells, labels)[2][cells]).mean() / labels.var() for cells in readings)
     return f"alone it explains {best:.1%} of the label's variance" if best >= _R2 else None
