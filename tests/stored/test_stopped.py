@@ -1,0 +1,30 @@
+"""A run that a release stopped in mid-epoch scores the same in every later one, and carries on as it would have."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shardrec.launch import api
+from tests.stored.stopped import digest, recording, scores
+
+RUNS = sorted(file.parent for file in Path(__file__).parent.glob("stopped-*/*/expected.json"))
+
+
+@pytest.fixture(params=RUNS, ids=lambda run: f"{run.parent.name}/{run.name}")
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+    return json.loads(Path("expected.json").read_text()) | {"family": request.param.name}
+
+
+def test_it_gives_the_stored_scores(stored):
+    np.testing.assert_allclose(scores(stored["family"]), stored["scores"], rtol=0, atol=1e-5)
+
+
+def test_it_finishes_its_epoch_with_each_row_once_and_the_stored_losses(stored):
+    with recording() as (rows, losses):
+        api.train("run/config.yaml")
+    assert digest(rows) == stored["rows"]
+    np.testing.assert_allclose(losses, stored["losses"], rtol=0.02)
