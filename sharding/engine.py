@@ -22,18 +22,25 @@ class DenseOptimizer:
 
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
         self.ranks = ranks
-        parameters = [p for p in module.parameters() if p.requires_grad]
+        self.shapes = {name: p.shape for name, p in module.named_parameters() if p.requires_grad}
+        parameters = [module.get_parameter(name) for name in self.shapes]
         self.flat = torch.cat([torch.zeros(0, device=ranks.device), *(p.detach().flatten() for p in parameters)])
         self.flat.grad = self.grad = torch.zeros_like(self.flat)
-        sizes = [p.numel() for p in parameters]
-        for parameter, values, grad in zip(parameters, self.flat.split(sizes), self.grad.split(sizes)):
-            parameter.data = values.view_as(parameter)
-            parameter.grad = grad.view_as(parameter)
+        for parameter, values, grad in zip(parameters, self._views(self.flat), self._views(self.grad)):
+            parameter.data, parameter.grad = values, grad
         self.lr = 0.0
         self.state = {
             "step": torch.zeros((), device=ranks.device),
             "mean": torch.zeros_like(self.flat),
             "square": torch.zeros_like(self.flat),
+        }
+
+    def named_state(self) -> dict[str, Tensor]:
+        """The live state: "step", and "mean.NAME" and "square.NAME" for each parameter."""
+        return {"step": self.state["step"]} | {
+            f"{moment}.{name}": view
+            for moment in ("mean", "square")
+            for name, view in zip(self.shapes, self._views(self.state[moment]))
         }
 
     def zero_grad(self) -> None:
@@ -53,6 +60,10 @@ class DenseOptimizer:
             fused=True, amsgrad=False, beta1=0.9, beta2=0.999, lr=self.lr, weight_decay=0, eps=1e-8, maximize=False,
         )  # fmt: skip
 
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        shapes = self.shapes.values()
+        return [part.view(shape) for part, shape in zip(flat.split([shape.numel() for shape in shapes]), shapes)]
+
 
 class Engine(ABC):
     """Every rank must run the same number of batches."""
@@ -62,7 +73,7 @@ class Engine(ABC):
         self.ranks = ranks
         self.tables = network.model.tables
         self.dense_step = DenseStep(network)
-        self.dense_optimizer = DenseOptimizer(network, ranks)
+        self.dense_optimizer = DenseOptimizer(network.model, ranks)
 
     @abstractmethod
     def train(self, batches: Iterator[Batch]) -> Iterator[Result]:
@@ -90,7 +101,7 @@ class Engine(ABC):
     def dense_state(self) -> dict[str, Tensor]:
         """The live dense tensors by name: the model's, then its optimizer's."""
         model = {f"model.{name}": tensor for name, tensor in self.network.model.state_dict().items()}
-        return model | {f"optimizer.{name}": tensor for name, tensor in self.dense_optimizer.state.items()}
+        return model | {f"optimizer.{name}": tensor for name, tensor in self.dense_optimizer.named_state().items()}
 
     def share_statistics(self) -> None:
         """Averages running statistics, which each rank keeps for its own examples."""

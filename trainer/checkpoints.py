@@ -19,11 +19,12 @@ from shardrec.sharding.engine import Engine
 from shardrec.sharding.ranks import Ranks
 from shardrec.sharding.shards import Shard, require_same_ranks
 from shardrec.sharding.slices import Slice
+from shardrec.trainer.checkpoint_migration import migrate_dense, migrate_progress
 from shardrec.trainer.memory import spare_bytes
 from shardrec.trainer.progress import Diverged
 from shardrec.trainer.storage import Location
 
-FORMAT = 1
+FORMAT = 2
 COMPLETE = "COMPLETE"
 _DENSE = "dense.safetensors"
 _MANIFEST = "manifest.json"
@@ -37,14 +38,17 @@ class Checkpoint:
     progress: dict[str, Any]
     index: list[Slice]
     checksums: dict[str, int]
+    format: int = FORMAT
 
     @classmethod
     def open(cls, folder: Location) -> "Checkpoint":
-        manifest = (folder / _MANIFEST).read_sealed(FORMAT)
-        return cls(folder, manifest["progress"], [Slice(*entry) for entry in manifest["slices"]], manifest["files"])
+        manifest = (folder / _MANIFEST).read_sealed(FORMAT, oldest=1)
+        progress = migrate_progress(manifest["progress"]) if manifest["format"] == 1 else manifest["progress"]
+        index = [Slice(*entry) for entry in manifest["slices"]]
+        return cls(folder, progress, index, manifest["files"], manifest["format"])
 
     def write_manifest(self) -> None:
-        manifest = {"format": FORMAT, "progress": self.progress, "files": self.checksums, "slices": self.index}
+        manifest = {"format": self.format, "progress": self.progress, "files": self.checksums, "slices": self.index}
         (self.folder / _MANIFEST).write_sealed(manifest)
 
     def read(self, file: str) -> bytes:
@@ -53,7 +57,7 @@ class Checkpoint:
         return data
 
     def dense(self) -> dict[str, Tensor]:
-        """Keyed as `Engine.dense_state` is."""
+        """As stored. In the current format, that is as `Engine.dense_state` keys it."""
         return slices.unpack(_DENSE, self.read)
 
     def model_state(self) -> dict[str, Tensor]:
@@ -68,7 +72,7 @@ class Checkpoint:
         engine.ranks.barrier()  # A rank with more to load is not stuck.
 
     def restore_dense(self, engine: Engine) -> None:
-        stored = self.dense()
+        stored = migrate_dense(self.dense(), engine.network.model) if self.format == 1 else self.dense()
         for name, tensor in engine.dense_state().items():
             if name not in stored or stored[name].shape != tensor.shape:
                 raise UserError(

@@ -14,6 +14,7 @@ from shardrec.sharding.engine import Engine
 from shardrec.trainer.checkpoints import Checkpoints
 from shardrec.trainer.data.batches import Step, steps
 from shardrec.trainer.data.deal import Deal
+from shardrec.trainer.data.reader import ParquetSource, Shuffle
 from shardrec.trainer.metrics.pointwise import Metrics
 from shardrec.trainer.monitor import Monitor
 from shardrec.trainer.preemption import Preempted, Preemption
@@ -76,6 +77,7 @@ class Loop:
 
     def run_epoch(self) -> None:
         progress, train = self.progress, self.config.train
+        self.choose_shuffle()
         self.deal = Deal(progress.unread or [(0, self.source.rows)], train.batch_size or 1, self.ranks.size)
         self.deal_start = progress.step
         end = min(progress.step + self.deal.steps, self.total)
@@ -92,6 +94,13 @@ class Loop:
                     self.prepare_step()
                 due = self.tick()
                 self.keep(self.validate() or due or self.finished())
+
+    def choose_shuffle(self) -> None:
+        """An epoch that has been begun is finished in the order that it began in."""
+        if isinstance(self.source, ParquetSource):
+            begun = self.progress.shuffle if self.progress.unread else None
+            self.source.shuffle = Shuffle(**begun) if begun else Shuffle.current()
+            self.progress.shuffle = asdict(self.source.shuffle)
 
     def read(self) -> Generator[Step, None, None]:
         return steps(

@@ -24,6 +24,8 @@ class Progress:
     epoch: int = 0
     unread: list[Span] = field(default_factory=list)
     """What is left of this epoch; empty between epochs."""
+    shuffle: dict[str, int] | None = None
+    """The parameters of the order to which `unread` refers, besides the seed and the files."""
     examples: int = 0
     seconds: float = 0.0
     """Spent on training steps, waiting for data included."""

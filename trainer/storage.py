@@ -144,11 +144,11 @@ class Location:
         except ValueError as error:
             raise UserError(f"{self}: the file is damaged: {error}") from error
 
-    def read_versioned(self, version: int) -> Any:
-        """A JSON object whose "format" must be `version`."""
+    def read_versioned(self, version: int, oldest: int | None = None) -> Any:
+        """A JSON object whose "format" must be `version`, or lie between `oldest` and that."""
         content = self.read_json()
         found = content.get("format") if isinstance(content, dict) else None
-        if found != version:
+        if found not in range(oldest or version, version + 1):
             raise UserError(f"{self}: its format is {found}, and this version of shardrec reads format {version}.")
         return content
 
@@ -159,8 +159,8 @@ class Location:
         """JSON with a checksum, for a file in which a changed digit would go unnoticed."""
         self.write_json(content | {"checksum": zlib.crc32(json.dumps(content).encode())})
 
-    def read_sealed(self, version: int) -> dict[str, Any]:
-        content = self.read_versioned(version)
+    def read_sealed(self, version: int, oldest: int | None = None) -> dict[str, Any]:
+        content = self.read_versioned(version, oldest)
         self.require_checksum(content.pop("checksum", None), json.dumps(content).encode())
         return content
 

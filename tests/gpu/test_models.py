@@ -92,5 +92,9 @@ def test_a_graph_takes_the_steps_that_python_would(name, changes, ranks, data, t
     assert_close_tables(tmp_path / "True", tmp_path / "False", 1e-3)
     found, expected = (latest(tmp_path / name) for name in ("True", "False"))
     assert found.progress["loss"] == pytest.approx(expected.progress["loss"], rel=1e-4)
-    for key in ("optimizer.mean", "optimizer.square", "optimizer.step"):
-        assert torch.dist(found.dense()[key], expected.dense()[key]) <= 1e-2 * expected.dense()[key].norm(), key
+    for part in ("optimizer.mean", "optimizer.square", "optimizer.step"):
+        ours, theirs = (
+            torch.cat([tensor.flatten() for key, tensor in sorted(run.dense().items()) if key.startswith(part)])
+            for run in (found, expected)
+        )
+        assert torch.dist(ours, theirs) <= 1e-2 * theirs.norm(), part

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from shardrec.launch import api
+from shardrec.trainer.data import reader
 from tests.stored.stopped import digest, recording, scores
+from tests.support.resuming import latest
 
 RUNS = sorted(file.parent for file in Path(__file__).parent.glob("stopped-*/*/expected.json"))
 
@@ -28,3 +30,17 @@ def test_it_finishes_its_epoch_with_each_row_once_and_the_stored_losses(stored):
         api.train("run/config.yaml")
     assert digest(rows) == stored["rows"]
     np.testing.assert_allclose(losses, stored["losses"], rtol=0.02)
+
+
+@pytest.mark.parametrize("stored", [run for run in RUNS if run.name in ("deepfm", "din")], indirect=True)
+def test_other_shuffle_parameters_wait_for_the_next_epoch(stored, monkeypatch):
+    changed = {"lanes": 3, "window_rows": 100_000, "window_values": 1 << 23}
+    for name, value in changed.items():
+        monkeypatch.setattr(reader, name.upper(), value)
+    begun = latest("run").progress
+    with recording() as (rows, _):
+        api.train("run/config.yaml", f"train.max_steps={begun['step'] + 2}")
+        assert latest("run").progress["shuffle"] == begun["shuffle"] != changed
+        api.train("run/config.yaml", "train.epochs=2", "train.max_steps=")
+    assert digest(rows[: len(stored["losses"])]) == stored["rows"]
+    assert latest("run").progress["shuffle"] == changed

@@ -103,7 +103,7 @@ def flip_a_bit(data):
         ("dense.*", flip_a_bit, "is damaged"),
         ("manifest.json", lambda data: data[:100], "is damaged"),
         ("manifest.json", lambda data: data.replace(b'"step": 10', b'"step": 11'), "is damaged"),
-        ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 7'), "its format is 7"),
+        ("manifest.json", lambda data: data.replace(b'"format": 2', b'"format": 7'), "its format is 7"),
         ("run.json", lambda data: data.replace(b'"asked"', b'"basked"'), "is damaged"),
         ("run.json", lambda data: b"[]", "its format is None"),
         ("features.json", lambda data: data.replace(b'"label_mean": 0.', b'"label_mean": 0.0'), "is damaged"),

@@ -18,7 +18,7 @@ DAMAGE = {
     "deleted": lambda path: path.unlink(),
     "emptied": lambda path: path.write_bytes(b""),
     "halved": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
-    "of a later format": lambda path: path.write_bytes(path.read_bytes().replace(b'"format": 1', b'"format": 2')),
+    "of a later format": lambda path: path.write_bytes(path.read_bytes().replace(b'"format": ', b'"format": 9')),
 }
 
 

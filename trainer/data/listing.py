@@ -45,7 +45,9 @@ def find_files(address: str) -> dict[Location, int]:
         for path in set(paths) - {info.path for info in infos}:
             if wanted(path) and os.path.islink(path):
                 raise UserError(f"{path} is a link to a file that is not there.")
-    files = sorted((info for info in infos if info.is_file and wanted(info.path)), key=lambda info: _natural(info.path))
+    files = sorted(
+        (info for info in infos if info.is_file and wanted(info.path)), key=lambda info: natural_key(info.path)
+    )
     found = {replace(place, path=info.path): info.size for info in files}
     if not found:
         raise UserError(f"{place}: there are no files here.")
@@ -61,7 +63,7 @@ def require_distinct(files: Iterable[Location]) -> None:
             raise UserError(f"{name}: the file is listed twice, so its rows would count twice.")
 
 
-def _natural(path: str) -> list[str | int]:
+def natural_key(path: str) -> list[str | int]:
     """Puts part-2 before part-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path))]
 

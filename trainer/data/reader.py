@@ -8,6 +8,7 @@ group, while each lane is read straight through.
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
+from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 from typing import Protocol
 
@@ -32,6 +33,19 @@ _THREADS_FOR_A_WINDOW = 3
 
 Seed = Sequence[int]
 Encode = Callable[[pa.RecordBatch], Rows]
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """With the files and the seed, these fix an epoch's order. A checkpoint holds them beside its position."""
+
+    lanes: int
+    window_rows: int
+    window_values: int
+
+    @classmethod
+    def current(cls) -> "Shuffle":
+        return cls(LANES, WINDOW_ROWS, WINDOW_VALUES)
 
 
 class Source(Protocol):
@@ -67,17 +81,27 @@ class ParquetSource:
         data.require(self.columns)
         self.data, self.encode, self.threads = data, encode, threads
         self.rows = data.rows
-        self.window = int(max(LANES, min(WINDOW_ROWS, WINDOW_VALUES // data.values_per_row(self.columns))))
+        self.shuffle = Shuffle.current()
+        self.made_values = 0
+        """Values that `encode` makes for each row from none of its columns, such as the leaves of trees."""
+        self._values_per_row = data.values_per_row(self.columns)
         self.groups = [(file, index) for file in data.files for index, rows in enumerate(file.groups) if rows]
         self._footers: dict[Location, pq.FileMetaData] = {}
         """Kept while they are small in all. A footer describes every row group, and each group would parse it anew."""
         self._footer_bytes = 0
 
+    @property
+    def window(self) -> int:
+        """The rows that are shuffled together."""
+        shuffle = self.shuffle
+        rows = int(max(shuffle.lanes, min(shuffle.window_rows, shuffle.window_values // self._values_per_row)))
+        return min(rows, max(1024, shuffle.window_values // self.made_values)) if self.made_values else rows
+
     def read(self, spans: Sequence[Span], seed: Seed | None = None) -> Iterator[Rows]:
         """With several threads, later chunks are decoded, encoded and shuffled while earlier ones are."""
         with workers(self.threads) as pool:
             coming = self._in_order(spans, pool) if seed is None else self._shuffled(spans, seed, pool)
-            ahead = self.threads * (LANES if seed is None else 1) // _THREADS_FOR_A_WINDOW
+            ahead = self.threads * (self.shuffle.lanes if seed is None else 1) // _THREADS_FOR_A_WINDOW
             for chunk in prefetch(coming, ahead) if ahead and self.threads > 1 else coming:
                 yield chunk.result()
 
@@ -89,10 +113,10 @@ class ParquetSource:
     def _shuffled(self, spans: Sequence[Span], seed: Seed, pool: Executor) -> Iterator[Future[Rows]]:
         groups = [self.groups[i] for i in np.random.default_rng(seed).permutation(len(self.groups))]
         windows = -(-self.rows // self.window)
-        cursors = [_Cursor(self, groups, pool) for _ in range(LANES if windows > 1 else 1)]
+        cursors = [_Cursor(self, groups, pool) for _ in range(self.shuffle.lanes if windows > 1 else 1)]
         lanes = list(pairwise(_lane_bounds(cursors[0].starts, len(cursors))))
         # One permutation serves every window, since drawing it costs a fifth of decoding one.
-        longest = np.random.default_rng([*seed, 1]).permutation(self.rows // windows + LANES)
+        longest = np.random.default_rng([*seed, 1]).permutation(self.rows // windows + self.shuffle.lanes)
 
         def stretches(window: int) -> list[Span]:
             return [(a + (b - a) * window // windows, a + (b - a) * (window + 1) // windows) for a, b in lanes]
@@ -130,7 +154,8 @@ class ParquetSource:
                 if len(file.groups) > 1 and file.location not in self._footers and self._footer_bytes < _FOOTER_BYTES:
                     self._footers[file.location] = parquet.metadata
                     self._footer_bytes += parquet.metadata.serialized_size
-                for batch in parquet.iter_batches(self.window // LANES, [group], stored, use_threads=self.threads > 1):
+                rows = self.window // self.shuffle.lanes
+                for batch in parquet.iter_batches(rows, [group], stored, use_threads=self.threads > 1):
                     for name in self.columns:
                         if name in file.partition:
                             value = pa.scalar(file.partition[name], pa.string()).cast(self.data.types[name])

@@ -18,7 +18,7 @@ from shardrec.trainer.config import TOP_K
 from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.negatives import ITEM, USER, Negatives, down_sampler, identities
-from shardrec.trainer.data.reader import WINDOW_VALUES, ParquetSource, Source
+from shardrec.trainer.data.reader import ParquetSource, Source
 from shardrec.trainer.data.reservoir import sample_size
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.earlier_run import EarlierRun
@@ -237,8 +237,7 @@ class RankingTask(Task):
         others = [None if positives else target.label, target.weight, group, *pair.values()]
         names = [*self.features.columns(), *filter(None, others)]
         source = ParquetSource(self.dataset(data), names, encode, torch.get_num_threads())
-        if leaves := sum(trees.count for trees in self.features.trees.values()):
-            source.window = min(source.window, max(1024, WINDOW_VALUES // leaves))
+        source.made_values = sum(trees.count for trees in self.features.trees.values())
         return source
 
 
