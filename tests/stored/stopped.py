@@ -66,7 +66,14 @@ def families():
         50_000,
         9,
         {"user": "id", "item": "id", "price": {"type": "number", "buckets": 4}},
-        {"model__name": "deepfm", "train__batch_size": 8192, "data__weight": "weight", "negatives__keep": 0.5},
+        {
+            "model__name": "deepfm",
+            "train__batch_size": 8192,
+            "train__lr": 0.01,
+            "tables__lr": 0.02,
+            "data__weight": "weight",
+            "negatives__keep": 0.5,
+        },
     )
     yield (
         "din",

@@ -27,7 +27,7 @@ negatives:
 tables:
   backend: auto
   optimizer: rowwise_adagrad
-  lr: 0.1
+  lr: 0.02
   regularisation: 0.05
   dtype: fp32
   placement: {}
@@ -38,7 +38,7 @@ train:
   epochs: 1
   seed: 0
   objective: binary
-  lr: 0.05
+  lr: 0.01
   warmup: 0.02
   decay: 0.5
   monitor: auc
