@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardrec.models.errors import UserError
 from shardrec.models.inputs import Inputs, Lookup, Table
 
 
@@ -14,7 +15,7 @@ class Output:
 
     value: Tensor
     losses: dict[str, Tensor] = field(default_factory=dict)
-    """Auxiliary losses by name, [batch] each, already multiplied by their strength."""
+    """Auxiliary losses by name, already multiplied by their strength: [batch], [batch, 1] or the batch's mean."""
     heads: dict[str, Tensor] = field(default_factory=dict)
     """Auxiliary logits by name. Each is trained on the model's own objective, times `head_strength`."""
     head_strength: float = 1.0
@@ -41,4 +42,10 @@ class Model(nn.Module):
 
     def run(self, inputs: Inputs) -> Output:
         output = self(self.read(inputs))
-        return output if isinstance(output, Output) else Output(output)
+        output = output if isinstance(output, Output) else Output(output)
+        if not isinstance(output.value, Tensor):
+            raise UserError(
+                f"{type(self).__name__}.forward gave a {type(output.value).__name__}. "
+                "It must return a tensor, or an Output that holds one."
+            )
+        return output

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
+from shardrec.models.errors import UserError
 from shardrec.models.inputs import WEIGHT, Inputs, weights_key
-from shardrec.models.model import Model
+from shardrec.models.model import Model, Output
 from shardrec.models.objectives import Objective
 from shardrec.models.regulariser import Regulariser
 
@@ -63,7 +64,7 @@ class Network(nn.Module):
         """The loss is `scale` times the weighted sum over the examples, or by default their weighted mean."""
         batch = inputs.pooled.shape[0]
         if not self.training:
-            output = self.model.run(inputs)
+            output = self._run(inputs)
             predictions = self.objective.predict(output.value)
             return predictions.new_zeros(1), Result(predictions=predictions, details=output.details)
         weights = inputs.dense.get(WEIGHT)
@@ -83,12 +84,46 @@ class Network(nn.Module):
         if self.regulariser is not None:
             inputs = self.regulariser(inputs, ids, shares)
         with torch.autocast(shares.device.type, torch.bfloat16, enabled=self.bf16):
-            output = self.model.run(inputs)
+            output = self._run(inputs)
         each = {"loss": self.objective.loss(output.value.float(), inputs.dense), **output.losses}
         for name, logits in output.heads.items():
             each[name] = output.head_strength * self.objective.loss(logits.float(), inputs.dense)
         losses = torch.stack([(loss * shares).sum() for loss in each.values()])
         return losses.sum(dim=0, keepdim=True), dict(zip(each, losses.detach().unbind()))
+
+    def _run(self, inputs: Inputs) -> Output:
+        """The model's output, in shapes that cannot broadcast against the labels and the weights."""
+        output, batch, model = self.model.run(inputs), inputs.pooled.shape[0], type(self.model).__name__
+
+        def logits(what: str, found: Tensor) -> Tensor:
+            if self.objective.scalar and found.shape != (batch,) and not (batch == 1 and found.shape == ()):
+                raise UserError(
+                    f"{model}.forward: the shape of {what} is {list(found.shape)}, and must be [{batch}], one number "
+                    "for each example. Take a last dimension of 1 away with .squeeze(1)."
+                )
+            return found if found.ndim else found[None]
+
+        def loss(name: str, found: Tensor) -> Tensor:
+            shape = getattr(found, "shape", ())  # A loss that is switched off may be a plain 0.
+            if shape not in ((batch,), (batch, 1), (), (1,)):
+                raise UserError(
+                    f'{model}.forward: the shape of the loss "{name}" is {list(shape)}, and must be [{batch}], one '
+                    "number for each example. Sum or average over its other dimensions."
+                )
+            return found[:, 0] if len(shape) == 2 else found
+
+        names = ["loss", *output.losses, *output.heads]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UserError(
+                f'{model}.forward: two losses are named "{twice[0]}". The main one is "loss", and each auxiliary loss '
+                "and head needs a name of its own."
+            )
+        return replace(
+            output,
+            value=logits("the logits", output.value),
+            losses={name: loss(name, found) for name, found in output.losses.items()},
+            heads={name: logits(f'the head "{name}"', found) for name, found in output.heads.items()},
+        )
 
     def _freeze(self, inputs: Inputs) -> Inputs:
         """No table optimizer moves a row whose gradient is always zero."""

@@ -11,6 +11,11 @@ from shardrec.models.inputs import LABEL
 
 
 class Objective(ABC):
+    scalar = False
+    """Whether the model's output must be one number for each example."""
+    shift = 0.0
+    """A correction of the intercept, fitted after training. It is added to predictions, and the loss ignores it."""
+
     @abstractmethod
     def loss(self, value: Tensor, dense: dict[str, Tensor]) -> Tensor:
         """[batch]: each example's loss."""
@@ -31,7 +36,10 @@ class Binary(Objective):
     allows for that, so predictions are probabilities in the whole data.
     """
 
-    def __init__(self, base_rate: float = 0.5, kept_negatives: float = 1.0) -> None:
+    scalar = True
+
+    def __init__(self, base_rate: float = 0.5, kept_negatives: float = 1.0, shift: float = 0.0) -> None:
+        self.shift = shift
         rate = min(max(base_rate, 1e-6), 1 - 1e-6)
         self.offset = math.log(rate / (1 - rate))
         self.training_offset = self.offset - math.log(kept_negatives)
@@ -40,7 +48,7 @@ class Binary(Objective):
         return F.binary_cross_entropy_with_logits(value + self.training_offset, dense[LABEL], reduction="none")
 
     def predict(self, value: Tensor) -> Tensor:
-        return value + self.offset
+        return value + (self.offset + self.shift)
 
     def score(self, prediction: Tensor) -> Tensor:
         return torch.sigmoid(prediction)
@@ -49,12 +57,14 @@ class Binary(Objective):
 class SquaredError(Objective):
     """For ratings. The model works in standard deviations from the mean, so the defaults suit any scale."""
 
-    def __init__(self, mean: float = 0.0, deviation: float = 1.0) -> None:
-        self.mean = mean
+    scalar = True
+
+    def __init__(self, mean: float = 0.0, deviation: float = 1.0, shift: float = 0.0) -> None:
+        self.mean, self.shift = mean, shift
         self.deviation = deviation or 1.0
 
     def loss(self, value: Tensor, dense: dict[str, Tensor]) -> Tensor:
         return 0.5 * (value - (dense[LABEL] - self.mean) / self.deviation).square()
 
     def predict(self, value: Tensor) -> Tensor:
-        return self.mean + self.deviation * value
+        return self.mean + self.shift + self.deviation * value

@@ -26,7 +26,7 @@ class Batch:
     stride: int
     """The most examples that any rank has in this step. Exchanges are padded to it with empty examples."""
     scale: float | None = None
-    """The number of ranks over the step's total weight on all of them."""
+    """The number of ranks over the weight that the step is expected to have on all of them."""
     one_each: bool = False
     """Whether all lengths are known to be 1."""
 

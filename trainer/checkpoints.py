@@ -47,6 +47,10 @@ class Checkpoint:
         index = [Slice(*entry) for entry in manifest["slices"]]
         return cls(folder, progress, index, manifest["files"], manifest["format"])
 
+    @property
+    def shift(self) -> float:
+        return self.progress.get("shift", 0.0)
+
     def write_manifest(self) -> None:
         manifest = {"format": self.format, "progress": self.progress, "files": self.checksums, "slices": self.index}
         (self.folder / _MANIFEST).write_sealed(manifest)
@@ -68,6 +72,7 @@ class Checkpoint:
         require_same_ranks(((entry.table, entry.part) for entry in self.index), engine.ranks.size)
         self.restore_dense(engine)
         slices.load(engine.shards(), self.index, self.read)
+        engine.network.objective.shift = self.shift
         engine.set_steps_taken(self.progress["step"])
         engine.ranks.barrier()  # A rank with more to load is not stuck.
 

@@ -97,7 +97,8 @@ class TrainConfig(Section):
     """Stop after this many validations in a row without a new best. By default a run stops early only when it
     overfits: two epochs without a new best while the training loss falls by a tenth."""
     monitor: str | None = None
-    """The validation metric that defines "best". By default AUC, RMSE or NDCG, as suits the model."""
+    """The validation metric that defines "best". By default AUC, RMSE or NDCG, as suits the model. The best
+    `calibration` is the nearest to 1."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Precision of the matrix products in training. `auto` is bf16 where the hardware has units for it."""
     compile: bool | None = None

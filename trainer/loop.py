@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
@@ -51,6 +52,9 @@ class Loop:
         self.monitor, self.debug, self.on_validation = monitor, debug, on_validation
         self.config, self.ranks = task.config, task.ranks
         self.source, self.sampler = task.source(), task.sampler()
+        self.row_weight = task.row_weight()
+        self.weights_ahead: deque[float] = deque()
+        """This rank's part of the weight of each step that has been read but not recorded. An average step's is 1."""
         self.total = total_steps(task)
         self.steps_per_epoch = -(-self.source.rows // (self.config.train.batch_size or 1))
         self.preemption, self.stopping = Preemption(), False
@@ -111,7 +115,7 @@ class Loop:
             shuffle=(self.config.train.seed, self.progress.step // self.steps_per_epoch),
             sampler=self.sampler,
             first_step=self.progress.step,
-            weighted=bool(self.config.data.weight),
+            row_weight=self.row_weight,
             background=not self.debug,
         )
 
@@ -130,6 +134,7 @@ class Loop:
     def record(self, losses: dict[str, torch.Tensor]) -> None:
         """Leaves the losses on the device: reading them would wait for it."""
         self.losses.append(losses)
+        self.weights.append(self.weights_ahead.popleft())
         self.rows += self.deal.step_rows(self.progress.step - self.deal_start)
         self.progress.step += 1
 
@@ -137,6 +142,7 @@ class Loop:
         """The ranks meet: they share their losses, and agree on when to meet again, to stop, and whether to save."""
         progress, count, names = self.progress, len(self.losses), list(self.losses[0])
         mine = torch.stack([step[name] for step in self.losses for name in names]).view(count, -1).cpu().double()
+        mine = torch.column_stack([mine.new_tensor(self.weights), mine])
         now, busy = time.monotonic(), bool(self.checkpoints and self.checkpoints.busy())
         overdue = (
             not self.config.checkpoint.every_steps and now - self.saved_at > 60 * self.config.checkpoint.every_minutes
@@ -144,8 +150,8 @@ class Loop:
         state = [now - self.clock, self.waiting, overdue, busy, self.preemption.requested]
         shared = self.ranks.sum(torch.cat([mine.new_tensor(state), mine.flatten()])) / self.ranks.size
         seconds, waiting, overdue, writing, stop = shared[: len(state)].tolist()
-        losses = shared[len(state) :].view_as(mine)
-        means = losses.mean(0).tolist()
+        weights, losses = shared[len(state) :].view_as(mine).tensor_split([1], dim=1)
+        means = (losses.sum(0) / (weights.sum().item() or 1)).tolist()
         if not all(map(math.isfinite, means)):
             raise Diverged(
                 f"the loss is no longer finite at step {progress.step:,}. The last checkpoint is untouched. "
@@ -155,8 +161,10 @@ class Loop:
         progress.seconds += seconds
         progress.waiting += waiting
         # Step by step, so that the average does not depend on when the ranks happen to meet.
-        for step, loss in enumerate(losses[:, 0].tolist(), start=progress.step - count + 1):
-            progress.add_loss(step, loss)
+        each = zip(losses[:, 0].tolist(), weights[:, 0].tolist())
+        for step, (loss, weight) in enumerate(each, start=progress.step - count + 1):
+            if weight:
+                progress.add_loss(step, loss / weight, weight)
         progress.epoch = progress.step // self.steps_per_epoch
         epoch, lr = (progress.step - 1) // self.steps_per_epoch, self.engine.dense_optimizer.lr
         self.monitor.training(progress.step, epoch, dict(zip(names, means)), self.rows / seconds, waiting / seconds, lr)
@@ -174,11 +182,15 @@ class Loop:
         """Returns whether this is the best model so far. A request to stop leaves the validation to the next job."""
         progress, config = self.progress, self.config
         if not config.data.valid:
+            if self.finished():
+                self.engine.share_statistics()
+                self.fit_shift()
             return False
         self.engine.share_statistics()
         progress.unvalidated = True
         if not self.stopping:
             with suppress(Preempted), progress.timing("validation"), self._interruptible():
+                self.fit_shift()
                 metrics = self.task.evaluate(self.engine, config.data.valid, most_steps=10 if self.debug else None)
                 progress.unvalidated = False
         if progress.unvalidated:
@@ -190,6 +202,11 @@ class Loop:
         if self.on_validation:
             self.on_validation(progress.step, metrics)
         return best
+
+    def fit_shift(self) -> None:
+        """It may read all the training data, which a run that saves nothing is spared."""
+        if self.checkpoints:
+            self.progress.shift = self.engine.network.objective.shift = self.task.fit_shift(self.engine)
 
     def keep(self, due: bool) -> None:
         """Saves if `due` or if the job has been told to stop, and then stops."""
@@ -223,6 +240,7 @@ class Loop:
     def _restart_clock(self) -> None:
         self.clock, self.waiting, self.rows = time.monotonic(), 0.0, 0
         self.losses: list[dict[str, torch.Tensor]] = []
+        self.weights: list[float] = []
 
     def _timed(self, coming: Iterator[Step]) -> Iterator[Batch]:
         while True:
@@ -231,4 +249,5 @@ class Loop:
             self.waiting += time.monotonic() - start
             if step is None:
                 return
+            self.weights_ahead.append(step.weight * (step.batch.scale or 0))
             yield step.batch

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from shardrec.models.errors import UserError, nearest
 from shardrec.trainer.config import TrainConfig
 from shardrec.trainer.data.deal import Span
+from shardrec.trainer.metrics.direction import COUNTS, cost
 from shardrec.trainer.metrics.pointwise import Metrics
-
-LOWER_IS_BETTER = ("logloss", "ne", "rmse", "mae", "loss")
 
 
 class Diverged(UserError):
@@ -32,6 +31,8 @@ class Progress:
     waiting: float = 0.0
     loss: float | None = None
     """The training loss, averaged over about the last tenth of the steps."""
+    shift: float = 0.0
+    """The objective's, as fitted at the last validation or at the end."""
     best_step: int | None = None
     best: Metrics = field(default_factory=dict)
     loss_at_best: float | None = None
@@ -43,8 +44,10 @@ class Progress:
     spent: dict[str, float] = field(default_factory=dict)
     """Seconds spent on features, validation and checkpoints."""
 
-    def add_loss(self, step: int, loss: float) -> None:
-        recent = min(1.0, 10 / step)
+    def add_loss(self, step: int, loss: float, weight: float = 1.0) -> None:
+        """`loss` is the step's weighted mean, and `weight` its examples' weight over that of an average step."""
+        recent = 1.0 if self.loss is None else min(1.0, 10 / step)
+        recent = recent * weight / (recent * weight + (1 - recent))
         self.loss = recent * loss + (1 - recent) * (self.loss or 0.0)
 
     @contextmanager
@@ -57,11 +60,12 @@ class Progress:
 
     def judge(self, metrics: Metrics, monitor: str) -> bool:
         """Records a validation, and says whether it is the best. An undefined metric gives way to log loss."""
-        if monitor not in metrics:
-            raise UserError(f'train.monitor: there is no metric "{monitor}".{nearest(monitor, metrics)}')
+        choices = [name for name in metrics if name not in COUNTS]
+        if monitor not in choices:
+            raise UserError(f'train.monitor: there is no metric "{monitor}".{nearest(monitor, choices)}')
         name = monitor if metrics[monitor] is not None else "logloss"
         now, before = metrics.get(name), self.best.get(name)
-        if now is None or before is None or (now < before if name in LOWER_IS_BETTER else now > before):
+        if now is None or before is None or cost(name, now) < cost(name, before):
             self.best_step, self.best, self.stale = self.step, metrics, 0
             self.loss_at_best = self.loss
         else:

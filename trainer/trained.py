@@ -34,6 +34,7 @@ def open_run(run: Path, ranks: Ranks, retrieval_advice: str | None = None) -> tu
     checkpoint = Checkpoints(folder.checkpoints, ranks).best()
     ranks.from_leader(folder.require_whole_features)
     task.load(folder.features)
+    task.shift = checkpoint.shift
     return task, checkpoint
 
 

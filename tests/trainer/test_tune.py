@@ -1,6 +1,7 @@
 """`shardrec tune`."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from shardrec.launch import api
 from shardrec.launch.cli import app
 from shardrec.models.errors import UserError
 from shardrec.trainer.config_file import load_config
+from shardrec.trainer.metrics.direction import cost
 from shardrec.trainer.study.advisor import Advisor
 from shardrec.trainer.study.space import checked_space, default_space, parse_space
 from shardrec.trainer.study.tune import tune
@@ -55,7 +57,7 @@ def test_a_bad_space_is_refused(word, message):
 
 def test_non_tries_each_set_of_operations_once():
     space = default_space(load_config(*BASE, "model.name=non"))
-    advisor, trials = Advisor(space, False, 0), []
+    advisor, trials = Advisor(space, partial(cost, "auc"), 0), []
     while settings := advisor.suggest(trials):
         trials.append({"settings": settings, "state": "complete", "value": len(str(settings)), "history": {}})
     assert list(space) == ["model.operations"]
@@ -64,8 +66,8 @@ def test_non_tries_each_set_of_operations_once():
     assert len(sets) == 16 and all("dnn" in chosen for chosen in sets)
 
 
-@pytest.mark.parametrize("lower_is_better", [False, True])
-def test_pruning_follows_the_metrics_direction(lower_is_better):
+@pytest.mark.parametrize(("metric", "pruned"), [("auc", [-1, 1]), ("logloss", [4]), ("calibration", [-1, 4])])
+def test_pruning_follows_the_metrics_direction(metric, pruned):
     def trial(value, state="complete", validations=2):
         return {
             "settings": {"k": 1},
@@ -74,11 +76,8 @@ def test_pruning_follows_the_metrics_direction(lower_is_better):
             "history": dict.fromkeys(range(validations), value),
         }
 
-    advisor, done = Advisor({"k": {"low": 0, "high": 5}}, lower_is_better, 0), [trial(1), trial(2), trial(3)]
-    assert [advisor.should_prune([*done, trial(v, "running")]) for v in (0, 4)] == [
-        not lower_is_better,
-        lower_is_better,
-    ]
+    advisor, done = Advisor({"k": {"low": 0, "high": 5}}, partial(cost, metric), 0), [trial(1), trial(2), trial(3)]
+    assert [v for v in (-1, 1, 4) if advisor.should_prune([*done, trial(v, "running")])] == pruned
     assert not any(advisor.should_prune([*done, trial(v, "running", 1)]) for v in (0, 4))
 
 

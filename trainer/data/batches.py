@@ -35,6 +35,8 @@ class Step:
     rows: Rows
     filler: bool
     """The rank had no rows in this step, and holds a stand-in of zero weight."""
+    weight: float
+    """The sum of this rank's sample weights."""
 
 
 def collate(rows: Rows, features: Sequence[str], id_type: type = np.int64, pinned: bool = False) -> Batch:
@@ -78,10 +80,15 @@ def steps(
     shuffle: Seed | None = None,
     sampler: Sampler | None = None,
     first_step: int = 0,
-    weighted: bool = False,
+    row_weight: float | None = None,
     background: bool = True,
 ) -> Generator[Step, None, None]:
-    """This rank's steps of `deal`. The ranks must draw them together if `weighted` or the sampler's growth varies."""
+    """This rank's steps of `deal`. The ranks must draw them together if the sampler's growth varies.
+
+    `row_weight` is the weight that a dealt row is expected to have after sampling. A step's loss is divided by what its
+    rows are expected to weigh, or without it, by the number of its examples. Dividing by what they do weigh would
+    take from a heavy row most of its weight.
+    """
     features = [lookup.feature for lookup in id_order(network.model.lookups)]
     # Ids are copied to the device and sent between ranks, so they are no wider than they must be.
     wide = network.zero_collision or any(table.rows > 2**30 for table in network.model.tables)
@@ -100,19 +107,22 @@ def steps(
                 rows = sampler.apply(rows, np.random.default_rng([*(shuffle or ()), 2, first_step + step, ranks.rank]))
             if filler:
                 rows = rows.plus({WEIGHT: np.zeros(len(rows), np.float32)})
-            yield Step(collate(rows, features, np.int64 if wide else np.int32, on_gpu), rows, filler)
+            weight = float(rows[WEIGHT].sum(dtype=np.float64)) if WEIGHT in rows.columns else len(rows)
+            yield Step(collate(rows, features, np.int64 if wide else np.int32, on_gpu), rows, filler, weight)
 
     growth = sampler.growth if sampler else 1
     spare_core = on_gpu or torch.get_num_threads() > 1
     for number, step in enumerate(prefetch(prepare(), 4) if background and spare_core else prepare()):
-        batch = step.batch
-        if weighted or growth is None:
+        batch, dealt = step.batch, deal.step_rows(number)
+        if growth is None:
             mine = torch.zeros(2, ranks.size, dtype=torch.float64)
             mine[0, ranks.rank] = batch.examples
-            mine[1, ranks.rank] = batch.dense[WEIGHT].sum() if WEIGHT in batch.dense else batch.examples
+            mine[1, ranks.rank] = step.weight
             sizes, weights = ranks.sum(mine)
             batch.stride, total = int(sizes.max()), float(weights.sum())
         else:
-            batch.stride, total = -(-deal.step_rows(number) // ranks.size) * growth, deal.step_rows(number) * growth
+            batch.stride, total = -(-dealt // ranks.size) * growth, dealt * growth
+        if row_weight is not None:
+            total = dealt * row_weight
         batch.scale = ranks.size / total if total else 0.0
         yield step

@@ -6,7 +6,7 @@ So a resumed search makes the choices that an unbroken one would have made.
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,10 +22,9 @@ Trial = dict[str, Any]
 
 
 class Advisor:
-    def __init__(self, space: dict[str, Any], lower_is_better: bool, seed: int) -> None:
+    def __init__(self, space: dict[str, Any], cost: Callable[[float], float], seed: int) -> None:
         self.optuna = import_extra("optuna", "tune")
-        self.space, self.seed = space, seed
-        self.direction = "minimize" if lower_is_better else "maximize"
+        self.space, self.cost, self.seed = space, cost, seed
         self.distributions = {key: self._distribution(values) for key, values in space.items()}
 
     def suggest(self, trials: list[Trial]) -> dict[str, Any] | None:
@@ -53,7 +52,7 @@ class Advisor:
         with self._study(trials[:-1], pruner=pruner) as study:
             running = study.ask()
             for number, value in enumerate(trials[-1]["history"].values()):
-                running.report(value, number)
+                running.report(self.cost(value), number)
             return running.should_prune()
 
     @contextmanager
@@ -62,7 +61,7 @@ class Advisor:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         try:
             with warnings.catch_warnings(action="ignore"):
-                study = optuna.create_study(direction=self.direction, **parts)
+                study = optuna.create_study(direction="minimize", **parts)
                 study.add_trials(self._frozen(trial) for trial in trials if trial["state"] != "failed")
                 yield study
         finally:
@@ -79,10 +78,10 @@ class Advisor:
                 params[key] = value
         return self.optuna.trial.create_trial(
             state=self.optuna.trial.TrialState[trial["state"].upper()],
-            value=trial["value"],
+            value=self.cost(trial["value"]),
             params=params,
             distributions={key: self.distributions[key] for key in params},
-            intermediate_values=dict(enumerate(trial["history"].values())),
+            intermediate_values=dict(enumerate(map(self.cost, trial["history"].values()))),
         )
 
     def _distribution(self, values: dict[str, Any]) -> Any:

@@ -16,7 +16,7 @@ from shardrec.trainer.config import Config
 from shardrec.trainer.config_file import override
 from shardrec.trainer.data.kept import KEPT
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.progress import LOWER_IS_BETTER
+from shardrec.trainer.metrics.direction import cost
 from shardrec.trainer.run_folder import RunFolder
 from shardrec.trainer.scoring import source_keeping
 from shardrec.trainer.storage import Location
@@ -107,7 +107,7 @@ def _estimates(run: str, addresses: Sequence[str]) -> dict[str, Estimate | None]
 
 
 def _order(metric: str, value: float | None) -> float:
-    return math.inf if value is None else value if metric in LOWER_IS_BETTER else -value
+    return math.inf if value is None else cost(metric, value)
 
 
 def _differences(

@@ -12,7 +12,7 @@ from shardrec.models.inputs import MISSING_ROW, UNSEEN_ROW
 from shardrec.trainer.data.rows import values_of
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.transform import Features
-from shardrec.trainer.progress import LOWER_IS_BETTER
+from shardrec.trainer.metrics.direction import cost
 from shardrec.trainer.study.intervals import Labelled, estimate
 
 _MOST_SEGMENTS = 8
@@ -81,8 +81,8 @@ def importances(
         for name in group:
             shuffled = shuffled.set_column(batch.schema.get_field_index(name), name, batch[name].take(order))
         if before and (after := estimate(metric, predict(shuffled), rows)):
-            cost = (after.value - before.value) * (1 if metric in LOWER_IS_BETTER else -1)
-            found.append(Importance(group, cost, after.margin(before) or 0.0))
+            harm = cost(metric, after.value) - cost(metric, before.value)
+            found.append(Importance(group, harm, after.margin(before) or 0.0))
     return sorted(found, key=lambda entry: -entry.cost)
 
 

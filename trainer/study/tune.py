@@ -1,6 +1,7 @@
 """`shardrec tune`: a search over settings, judged on the validation data alone."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from shardrec.models.errors import UserError, import_extra
@@ -11,9 +12,10 @@ from shardrec.trainer.config import Config
 from shardrec.trainer.config_file import as_tree, dump_yaml, flatten, from_tree, override
 from shardrec.trainer.fingerprint import changes, fingerprints
 from shardrec.trainer.loop import total_steps
+from shardrec.trainer.metrics.direction import cost
 from shardrec.trainer.metrics.pointwise import Metrics
 from shardrec.trainer.preemption import Preempted
-from shardrec.trainer.progress import LOWER_IS_BETTER, Diverged
+from shardrec.trainer.progress import Diverged
 from shardrec.trainer.run_folder import RunFolder
 from shardrec.trainer.storage import Location
 from shardrec.trainer.study.advisor import Advisor, Trial
@@ -79,10 +81,10 @@ class _Searcher:
         if (train.epochs or 1) < 3 and same_steps and not train.validate_every:  # To prune before the end.
             self.config = override(self.config, {"train.validate_every": -(-total_steps(task) // _VALIDATIONS)})
         self.metric = train.monitor or ""
-        self.best_of = min if self.metric in LOWER_IS_BETTER else max
+        self.cost = partial(cost, self.metric)
         self.space = self.record["space"] = stored["space"] if stored else space or default_space(self.resolved)
         self.trials: list[Trial] = stored["trials"] if stored else []
-        self.advisor = Advisor(self.space, self.metric in LOWER_IS_BETTER, train.seed)
+        self.advisor = Advisor(self.space, self.cost, train.seed)
 
     def run(self, trials: int) -> Search:
         while self._running() or (len(self.trials) < trials and self._begin()):
@@ -120,7 +122,7 @@ class _Searcher:
             trial |= {"state": "complete", "value": metrics["valid"][self.metric]}
         except _Pruned:
             log.info("Pruned.")
-            trial |= {"state": "pruned", "value": self.best_of(trial["history"].values())}
+            trial |= {"state": "pruned", "value": min(trial["history"].values(), key=self.cost)}
         except UserError as error:
             # Any other error may be one rank's alone. One in the first trial is the config's, and not a setting's.
             own_fault = self.ranks.size == 1 and trial["number"] and not isinstance(error, Preempted)
@@ -142,7 +144,7 @@ class _Searcher:
 
     def _best(self) -> Trial | None:
         complete = [trial for trial in self.trials if trial["state"] == "complete"]
-        return self.best_of(complete, key=lambda trial: trial["value"], default=None)
+        return min(complete, key=lambda trial: self.cost(trial["value"]), default=None)
 
     def _run(self, trial: Trial) -> str:
         return below(self.asked.out or "", f"trial-{trial['number']:03}")

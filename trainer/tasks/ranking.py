@@ -1,6 +1,7 @@
 """One score for each labelled row."""
 
 import logging
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -21,10 +22,12 @@ from shardrec.trainer.data.negatives import ITEM, USER, Negatives, down_sampler,
 from shardrec.trainer.data.reader import ParquetSource, Source
 from shardrec.trainer.data.reservoir import sample_size
 from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.weights import Weights, measure_weights
 from shardrec.trainer.earlier_run import EarlierRun
 from shardrec.trainer.features.fit import Target, fit_features
 from shardrec.trainer.features.keys import map_ids, mix
 from shardrec.trainer.features.sample import own_rows
+from shardrec.trainer.intercept import WeightedSample
 from shardrec.trainer.metrics.grouped import GroupedMetrics
 from shardrec.trainer.metrics.pointwise import BinaryMetrics, Metrics, RegressionMetrics, entropy
 from shardrec.trainer.progress import Diverged
@@ -35,6 +38,10 @@ from shardrec.trainer.tasks.task import Task
 
 GROUP = "@group"
 EVALUATION_NEGATIVES = 99
+_SAMPLE_VALUES = 4_000_000
+_INTERCEPT_ROWS = 50_000
+_UNEVEN = 0.5
+"""Weights that leave less than this effective share of the rows are worth a pass to fit the intercept."""
 _USEFUL = 0.999
 """A loss above this share of a constant's is no better than it."""
 
@@ -83,8 +90,8 @@ class RankingTask(Task):
     def objective(self) -> Objective:
         statistics = self.features.statistics
         if self.target.binary:
-            return Binary(statistics["label_mean"], self.config.negatives.kept)
-        return SquaredError(statistics["label_mean"], statistics["label_deviation"])
+            return Binary(statistics["label_mean"], self.config.negatives.kept, self.shift)
+        return SquaredError(statistics["label_mean"], statistics["label_deviation"], self.shift)
 
     def source(self) -> Source:
         return self._labelled(self.config.data.train, positives=bool(self.config.negatives.draw))
@@ -94,6 +101,42 @@ class RankingTask(Task):
         if settings.draw:
             return self.negatives.sampler(settings.draw)
         return down_sampler(settings.keep) if settings.keep < 1 else None
+
+    def row_weight(self) -> float | None:
+        settings = self.config.negatives
+        if not self.target.weight and settings.keep == 1:
+            return None
+        return (1 + (settings.draw or 0)) * self._weights(settings.keep).mean
+
+    def fit_shift(self, engine: Engine) -> float:
+        if not (sample := self._weighted_sample):
+            return 0.0
+        objective, kept = engine.network.objective, self.config.negatives.already_kept
+        mine = [result.predictions.cpu() for _, result in self.infer(engine, sample) if result.predictions is not None]
+        predictions = torch.cat([part for parts in self.ranks.gather(mine) for part in parts])
+        if not predictions.isfinite().all():
+            raise Diverged("the model's scores are no longer finite. Lower train.lr or tables.lr.")
+        return sample.shift(predictions - objective.shift - math.log(kept), objective.score)
+
+    @cached_property
+    def _weighted_sample(self) -> WeightedSample | None:
+        if not self.target.weight or self.config.negatives.draw:
+            return None
+        if (weights := self._weights()).effective_share >= _UNEVEN:
+            return None
+        size = _SAMPLE_VALUES // self.dataset(self.config.data.train).values_per_row(self.features.columns())
+        return WeightedSample.of(self.source(), weights.mean, int(np.clip(size, 4000, _INTERCEPT_ROWS)), self.ranks)
+
+    def _weights(self, keep: float = 1.0) -> Weights:
+        """What the rows are expected to weigh, if that share of the negatives is kept."""
+        target = self.target
+        names = [name for name in (target.label if keep < 1 else None, target.weight) if name]
+
+        def weights_of(batch: pa.RecordBatch) -> np.ndarray:
+            encoded = target.encode(batch, positives=keep == 1)
+            return encoded.get(WEIGHT, 1) * (keep + (1 - keep) * encoded[LABEL])
+
+        return measure_weights(self.dataset(self.config.data.train), names, weights_of, self.ranks)
 
     def counts(self) -> dict[str, np.ndarray]:
         draw = self.config.negatives.draw

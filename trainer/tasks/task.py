@@ -54,6 +54,8 @@ class Task(ABC):
 
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self.config, self.ranks = config, ranks
+        self.shift = 0.0
+        """The objective's, in the checkpoint that this task was opened for."""
         self._datasets: dict[tuple[str, ...], Dataset] = {}
         self.check_stop: Callable[[], None] = lambda: None
         """Raises if the job has been told to stop. All ranks must call it equally often."""
@@ -99,6 +101,14 @@ class Task(ABC):
 
     def sampler(self) -> Sampler | None:
         return None
+
+    def row_weight(self) -> float | None:
+        """The mean weight of what the sampler makes of a row, or None if each example has a weight of 1."""
+        return None
+
+    def fit_shift(self, engine: Engine) -> float:
+        """The objective's `shift` for the engine's present weights."""
+        return 0.0
 
     def no_better_than_constant(self, metrics: Metrics, training_loss: float | None) -> bool:
         """`metrics` is empty where the run has no data to evaluate."""

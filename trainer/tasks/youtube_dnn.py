@@ -24,6 +24,7 @@ from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.kept import keeping
 from shardrec.trainer.data.reader import BadValue, ParquetSource, Source
 from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.weights import measure_weights
 from shardrec.trainer.export.scorer import blank_rows
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.config import Feature
@@ -104,6 +105,18 @@ class YouTubeTask(RetrievalTask[YouTubeOptions]):
             return rows.plus({item: spread(candidates, len(rows)), CANDIDATES: candidates, LOG_EXPECTED: expected})
 
         return Sampler(add_negatives)
+
+    def row_weight(self) -> float | None:
+        if not (weight := self.config.data.weight):
+            return None
+        data = self.dataset(self.config.data.train)
+        label = self._label(data)
+
+        def weights_of(batch: pa.RecordBatch) -> np.ndarray:
+            weights = columns.weights(weight, batch[weight])
+            return weights[is_positive(label, batch)] if label else weights
+
+        return measure_weights(data, [weight, *filter(None, [label])], weights_of, self.ranks).mean
 
     def check(self, data: Sequence[str]) -> None:
         dataset = self.dataset(data)
