@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from pyarrow import fs
 
 from shardrec.models.errors import UserError
+from shardrec.trainer.data.table_formats import find_tables, live_files
 from shardrec.trainer.storage import Location
 
 UNFINISHED = "_UNFINISHED"
@@ -21,7 +22,10 @@ _NOT_DATA = re.compile(
 
 
 def find_files(address: str) -> dict[Location, int]:
-    """A file, or those below a folder or a glob's matches, in natural order and with their sizes."""
+    """A file, or those below a folder or a glob's matches, in natural order and with their sizes.
+
+    Of a Delta Lake table, only the live files count.
+    """
     place = Location.of(address)
     try:
         info = place.filesystem.get_file_info(place.path)
@@ -49,6 +53,15 @@ def find_files(address: str) -> dict[Location, int]:
         (info for info in infos if info.is_file and wanted(info.path)), key=lambda info: natural_key(info.path)
     )
     found = {replace(place, path=info.path): info.size for info in files}
+    folders = (replace(place, path=info.path) for info in infos if info.type == fs.FileType.Directory)
+    for table in find_tables(replace(place, path=root), folders, found):
+        live = live_files(table)
+        for file in live:
+            if file not in found and file.path.startswith(f"{root.rstrip('/')}/") and wanted(file.path):
+                raise UserError(f"{file}: its table's log lists this file, and it is not there.")
+        found = {
+            file: size for file, size in found.items() if file in live or not file.path.startswith(f"{table.path}/")
+        }
     if not found:
         raise UserError(f"{place}: there are no files here.")
     marked = {replace(place, path=info.path).parent for info in infos if info.base_name == UNFINISHED}
