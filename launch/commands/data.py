@@ -29,6 +29,7 @@ def convert(
     text: Annotated[list[str] | None, _option("Columns", "COLUMN", "Keep it as written.")] = None,
     numbers: Annotated[list[str] | None, _option("Columns", "COLUMN", "Read it as numbers.", "--number")] = None,
     lists: Annotated[list[str] | None, _option("Columns", "COLUMN[=SEPARATOR]", "Read it as lists.", "--list")] = None,
+    like: Annotated[str | None, _option("Columns", "DATA", "Keep the text and list columns of this Parquet.")] = None,
     missing: Annotated[list[str] | None, _option("Columns", "VALUE", "A value that means missing.")] = None,
     decimal: Annotated[str | None, _option("Columns", ".|,", "The decimal mark; allows thousands marks.")] = None,
     time_format: Annotated[str | None, _option("Columns", "FORMAT", "How times are written, as %d/%m/%Y.")] = None,

@@ -38,7 +38,7 @@ def data_files(files: Collection[Location], format: str | None) -> Collection[Lo
 def with_known_layout(settings: Settings, file: Location) -> Settings:
     known: dict[str, Any] = {"delimiter": settings.delimiter or "\t"} if settings.format == "tsv" else {}
     if settings.format in TYPES:
-        settings.refuse(("columns", "text", "numbers", "lists", "decimal"), f"the format {settings.format}")
+        settings.refuse(("columns", "text", "numbers", "lists", "decimal", "like"), f"the format {settings.format}")
         names = list(TYPES[settings.format])
         first = find_layout(file, settings.model_copy(update={"header": True, "columns": names})).header
         if settings.format == "criteo" and len(first) == len(names) - 1:  # The challenge's test file has no label.

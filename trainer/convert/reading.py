@@ -44,7 +44,7 @@ class Sources:
         """Lines that did not start a row, in the last pass."""
         self.fields = 0
         if self.format == "parquet":
-            settings.refuse((*_OF_TABLES, "encoding"), "Parquet or a frame")
+            settings.refuse((*_OF_TABLES, "encoding", "like"), "Parquet or a frame")
         elif self.format in ("jsonl", "libfm"):
             settings.refuse(_OF_TABLES, f"the format {self.format}")
         else:

@@ -11,6 +11,7 @@ from shardrec.trainer.command_settings import flag
 from shardrec.trainer.convert import formats, lists
 from shardrec.trainer.convert.column_types import ColumnType, Place, has_decimal_commas
 from shardrec.trainer.convert.labels import Labels
+from shardrec.trainer.convert.like import Like, with_separator
 from shardrec.trainer.convert.reading import Sources
 from shardrec.trainer.convert.settings import Settings
 from shardrec.trainer.convert.sources import Block, quoted
@@ -28,9 +29,13 @@ class Columns:
         self.format, self.settings = sources.format, settings
         self.labels = Labels(settings) if settings.positive else None
         self.columns: dict[str, ColumnType] = {}
-        self.listed: set[str] = set()
-        self.separators = {name: separator for name, separator in settings.lists.items() if separator}
+        self.like = Like(settings)
+        self.lists = self.like.lists | settings.lists
+        """The columns that are known to hold lists."""
+        self.listed = set(self.like.lists)
+        self.separators = {name: separator for name, separator in self.lists.items() if separator}
         self.judged = {*settings.text, *settings.numbers, *settings.drop, settings.label, *self.separators}
+        self.judged |= self.like.texts - self.listed
         self.names: dict[str, None] = {}
         for _, block in sources.read():
             texts = self._first_values(block)
@@ -46,7 +51,11 @@ class Columns:
         self._require_named_columns()
         for column in self.columns.values():
             column.settle()
-        self.schema = pa.schema([(name, self._type(name)) for name in self.names if name not in settings.drop])
+        self.schema = pa.schema(
+            with_separator(pa.field(name, self._type(name)), self.separators.get(name))
+            for name in self.names
+            if name not in settings.drop
+        )
         if not self.schema.names:
             raise UserError("--drop leaves no column.")
 
@@ -79,16 +88,16 @@ class Columns:
         fresh = {name: cells for name, cells in block.columns.items() if name not in self.judged}
         texts = {name: self._present(cells).drop_null() for name, cells in fresh.items() if cells.type == pa.string()}
         self.judged.update(name for name, cells in texts.items() if len(cells))
-        return {name: cells for name, cells in texts.items() if len(cells) or name in self.settings.lists}
+        return {name: cells for name, cells in texts.items() if len(cells) or name in self.lists}
 
     def _find_decimal_mark(self, texts: dict[str, pa.Array]) -> None:
-        numbers = (cells for name, cells in texts.items() if name not in self.settings.lists)
+        numbers = (cells for name, cells in texts.items() if name not in self.lists)
         if not self.settings.decimal and any(map(has_decimal_commas, numbers)):
             self.settings = self.settings.model_copy(update={"decimal": ","})
 
     def _find_lists(self, texts: dict[str, pa.Array]) -> None:
         for name, cells in texts.items():
-            certain = name in self.settings.lists
+            certain = name in self.lists
             guess = self.format in ("csv", "tsv") and name != self.settings.by_time
             if (certain or guess) and (mark := lists.find_separator(cells, certain)):
                 self.separators[name] = mark
@@ -99,7 +108,7 @@ class Columns:
                 continue
             if name not in self.columns:
                 known = formats.TYPES.get(self.format, {}).get(name)
-                if name in self.settings.text or formats.holds_only_ids(self.format, name):
+                if name in self.settings.text or name in self.like.texts or formats.holds_only_ids(self.format, name):
                     known = pa.string()
                 written = self._is_written(name, array)
                 self.columns[name] = ColumnType(name, self.settings, known if written else known or array.type)

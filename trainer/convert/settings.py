@@ -1,6 +1,7 @@
 """What a conversion may be told. Each setting is an option of `shardrec convert`."""
 
 import io
+import os
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -33,6 +34,8 @@ class Settings(CommandSettings):
     numbers: Many[str] = []
     lists: dict[str, str | None] = {}
     """List columns and their separators. None finds the separator."""
+    like: str | None = None
+    """Parquet from an earlier conversion, whose text and list columns stay so."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Once it is known, the other mark and spaces may separate thousands."""
     time_format: str | None = None
@@ -61,6 +64,11 @@ class Settings(CommandSettings):
         except LookupError:
             raise ValueError(f'there is no text encoding "{name}"') from None
         return name
+
+    @field_validator("like", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("lists", mode="before")
     @classmethod

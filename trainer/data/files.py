@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from urllib.parse import unquote
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from shardrec.models.errors import UserError, nearest
 from shardrec.trainer.addresses import without_query
 from shardrec.trainer.data.listing import find_files, require_distinct
+from shardrec.trainer.data.retyped import TEXT, as_lists, find_spellings, is_list, spelt
 from shardrec.trainer.storage import Location
 
 _TEXT_DATA = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|data|dat|libfm)(\.(gz|zst|bz2))?$", re.IGNORECASE)
@@ -48,10 +49,16 @@ class Dataset:
         if not self.rows:
             raise UserError(f"{self.name}: the data holds no rows.")
         self.types: dict[str, pa.DataType] = {}
+        stored: dict[str, dict[pa.DataType, None]] = {}
         for file in self.files:
             for column in file.schema:
-                if self.types.get(column.name, pa.null()) == pa.null():
-                    self.types[column.name] = column.type
+                stored.setdefault(column.name, {})[column.type] = None
+        for name, kinds in stored.items():
+            self.types[name] = max(kinds, key=lambda kind: (is_list(kind), kind != pa.null()))
+        self._listed = [name for name, kinds in stored.items() if len(kinds) > 1 and is_list(self.types[name])]
+        mixed = (name for name, kinds in stored.items() if pa.bool_() in kinds and kinds.keys() & TEXT)
+        self._spellings = {name: found for name in mixed if (found := find_spellings(self._texts(name)))}
+        self.types |= dict.fromkeys(self._spellings, pa.string())
         for name in dict.fromkeys(name for file in self.files for name in file.partition if name not in self.types):
             values = [file.partition.get(name) or "0" for file in self.files]
             whole = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", value) for value in values)
@@ -66,18 +73,41 @@ class Dataset:
                     hint = nearest(column, names, likeness=0.5)
                     raise UserError(f'{file.location}: there is no column "{column}".{hint}')
 
+    def conformed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Single items become lists where another file has lists, and booleans text where another spells them out."""
+        for name in (*self._listed, *self._spellings):
+            if (index := batch.schema.get_field_index(name)) < 0:
+                continue
+            if name in self._listed:
+                batch = batch.set_column(index, name, as_lists(name, batch[name]))
+            elif batch[name].type == pa.bool_():
+                batch = batch.set_column(index, name, spelt(batch[name], self._spellings[name]))
+        return batch
+
     def common_type(self, column: str) -> pa.DataType:
         """A type that holds the column's values from every file: the widest, or else text."""
         kinds = {self.types[column], *(f.schema.field(column).type for f in self.files if column not in f.partition)}
-        schemas = [pa.schema([(column, k.value_type if pa.types.is_dictionary(k) else k)]) for k in kinds]
+        kinds = {kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds}
+        if listed := column in self._listed:
+            kinds = {kind if is_list(kind) or kind == pa.null() else pa.list_(kind) for kind in kinds}
+        schemas = [pa.schema([(column, kind)]) for kind in kinds]
         try:
             return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
         except pa.ArrowException:
-            return pa.string()
+            return pa.list_(pa.string()) if listed else pa.string()
 
     def values_per_row(self, columns: Iterable[str]) -> float:
         total = sum(file.values.get(column, sum(file.groups)) for column in columns for file in self.files)
         return max(1.0, total / self.rows)
+
+    def _texts(self, column: str) -> Iterator[pa.Array]:
+        for file in self.files:
+            if column in file.schema.names and file.schema.field(column).type in TEXT:
+                try:
+                    with pq.ParquetFile(file.location.path, filesystem=file.location.filesystem) as parquet:
+                        yield from (batch[column] for batch in parquet.iter_batches(columns=[column]))
+                except (pa.ArrowException, OSError) as error:
+                    raise UserError(f'{file.location}: column "{column}" cannot be read: {error}') from error
 
 
 def _without_notes(files: dict[Location, int]) -> dict[Location, int]:

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardrec.models.errors import UserError
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.deal import Span
 from shardrec.trainer.data.files import DataFile, Dataset
 from shardrec.trainer.data.prefetch import prefetch, workers
@@ -56,18 +57,6 @@ class Source(Protocol):
     def read(self, spans: Sequence[Span], seed: Seed | None = None) -> Iterator[Rows]:
         """The given spans of the order that `seed` fixes, in chunks of any size. Without a seed, the stored order."""
         ...
-
-
-class BadValue(UserError):
-    """A value that cannot be used. The reader adds the file, and turns `row` into a row of that file."""
-
-    def __init__(self, column: str, fault: str, rule: str, row: int | None = None) -> None:
-        self.column, self.fault, self.rule, self.row = column, fault, rule, row
-        super().__init__(self.describe(0))
-
-    def describe(self, first_row: int) -> str:
-        where = "" if self.row is None else f" (row {first_row + self.row + 1:,})"
-        return f'column "{self.column}" {self.fault}{where}; {self.rule}.'
 
 
 class ParquetSource:
@@ -205,6 +194,6 @@ class _Cursor:
 
     def _encode(self, part: pa.RecordBatch, file: DataFile, first_row: int) -> Rows:
         try:
-            return self.source.encode(part)
+            return self.source.encode(self.source.data.conformed(part))
         except BadValue as error:
             raise UserError(f"{file.location}: {error.describe(first_row)}") from None

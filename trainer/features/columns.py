@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardrec.trainer.data.reader import BadValue
+from shardrec.trainer.data.retyped import as_lists, is_list
 from shardrec.trainer.data.rows import offsets_of, ranges
 from shardrec.trainer.features.config import MAX_LIST_LENGTH
 
@@ -15,10 +16,6 @@ _ID_NAME = re.compile(r"(^|[_\W])(id|ID|Id|uid|key|code|sku|zip)s?$|[a-z](Id|ID)
 
 def is_named_like_an_id(column: str) -> bool:
     return bool(_ID_NAME.search(column))
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
 
 
 def numbers(column: str, array: pa.Array) -> np.ndarray:
@@ -65,7 +62,8 @@ def list_lengths(column: str, array: pa.Array) -> np.ndarray:
 
 
 def lists(column: str, array: pa.Array, keep_last: int | None = None) -> tuple[pa.Array, np.ndarray]:
-    """The lists' items end to end, and each list's length."""
+    """The lists' items end to end, and each list's length. A single item is a list of one."""
+    array = as_lists(column, array)
     lengths = list_lengths(column, array)
     items = array.flatten() if is_list(array.type) else pa.nulls(0)
     longest = lengths.max(initial=0)
@@ -86,7 +84,7 @@ def in_lists(error: BadValue, lengths: np.ndarray) -> BadValue:
 
 
 def require_aligned(column: str, array: pa.Array, other: str, other_array: pa.Array) -> None:
-    ours, theirs = list_lengths(column, array), list_lengths(other, other_array)
+    ours, theirs = list_lengths(column, as_lists(column, array)), list_lengths(other, as_lists(other, other_array))
     if not np.array_equal(ours, theirs):
         row = int(np.argmax(ours != theirs))
         fault = f'holds {ours[row]} items and "{other}" holds {theirs[row]}'

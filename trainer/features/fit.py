@@ -62,6 +62,7 @@ class _Scan:
     numbers: Sequence[str]
     target: Target | None
     position: int
+    known: dict[str, IdSpace]
     samples: dict[str, list[np.ndarray]] = field(default_factory=dict)
     label_sums: np.ndarray = field(default_factory=lambda: np.zeros(5))
     """The weight, its products with the label and its square, and how many labels are -1 and 0."""
@@ -74,6 +75,8 @@ class _Scan:
         for name in self.names():
             ids, lengths = features.raw_ids(name, batch)
             try:
+                if known := self.known.get(features.table(name)):
+                    ids = known.respelt(features.column(name), ids)
                 self.counters[features.table(name)].add(features.column(name), ids)
             except BadValue as error:
                 raise (error if lengths is None else columns.in_lists(error, lengths)) from None
@@ -133,7 +136,7 @@ def fit_features(
             for table, owner in owners.items()
             if table not in features.counts and ready(owner)
         }
-        scan = _Scan(features, counters, numbers, unmeasured, start)
+        scan = _Scan(features, counters, numbers, unmeasured, start, known.spaces)
         wanted = features.columns([*scan.names(), *numbers]) + (unmeasured.columns() if unmeasured else [])
         for _ in ParquetSource(data, wanted, scan.add).read([(start, stop)]):
             pass

@@ -6,10 +6,13 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardrec.models.inputs import RESERVED_ROWS, UNSEEN_ROW
 from shardrec.trainer.data.reader import BadValue
+from shardrec.trainer.data.retyped import TEXT
 from shardrec.trainer.features.keys import GOLDEN, map_ids, mix
+from shardrec.trainer.features.spellings import FROM_TEXT, as_booleans, find_as_text
 
 
 @dataclass
@@ -39,11 +42,12 @@ class IdSpace:
                 )
             return self.rows_of(keys)
 
-        return map_ids(column, array, to_rows)
+        rows = map_ids(column, array, to_rows)
+        return rows if self.texts is None else find_as_text(rows, array, self.rows_of)
 
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
         if self.encoding == "vocabulary":
-            return self._index.find(keys)
+            return self._index.find(as_booleans(keys) if self._holds_booleans else keys)
         if self.encoding == "zero_collision":  # The back end gives these keys their rows.
             return (mix(keys) >> np.uint64(2)).astype(np.int64) + RESERVED_ROWS
         if self.encoding == "hash":
@@ -51,6 +55,17 @@ class IdSpace:
         rows: np.ndarray = keys.astype(np.int32 if self.rows < 2**31 else np.int64)
         rows += RESERVED_ROWS
         return rows
+
+    def respelt(self, column: str, array: pa.Array) -> pa.Array:
+        """The ids as this vocabulary writes them, so that it does not gain one of its own ids under another type."""
+        if self.encoding != "vocabulary":
+            return array
+        words = getattr(array.type, "value_type", array.type) in TEXT
+        if not (self._holds_booleans if words else self.texts is not None and array.type in FROM_TEXT):
+            return array
+        places = self.encode(column, array) - RESERVED_ROWS
+        known = self.ids().take(pa.array(places, mask=places < 0))
+        return pc.coalesce(known.cast(pa.large_string()), array.cast(pa.large_string()))
 
     def extended(self, keys: np.ndarray, texts: pa.Array) -> "IdSpace":
         """This vocabulary with more ids after its own, which keep their rows."""
@@ -72,6 +87,12 @@ class IdSpace:
             return texts.cast(pa.large_string())
         except pa.ArrowInvalid:
             return texts
+
+    @cached_property
+    def _holds_booleans(self) -> bool:
+        """Whether its only whole numbers are 0 and 1, and it has no word for either."""
+        numbers = self.keys if self.texts is None else self.keys[self.texts.is_null().to_numpy(zero_copy_only=False)]
+        return 0 < len(numbers) <= 2 and {*numbers} <= {0, 1} and np.array_equal(as_booleans(self.keys), self.keys)
 
     @cached_property
     def _index(self) -> "_Index":

@@ -1,0 +1,49 @@
+"""Columns whose type differs from file to file, because each file's was chosen from its own values alone."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardrec.trainer.data.bad_value import BadValue
+
+SPELLINGS = {True: ("true", "True", "TRUE"), False: ("false", "False", "FALSE")}
+"""How booleans are written in a column that holds other words too."""
+TEXT = (pa.string(), pa.large_string())
+
+_WRITTEN_LIST = r"[|;,^]|^\[|^\d+( +\d+)+$"
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(kind)
+
+
+def as_lists(column: str, array: pa.Array) -> pa.Array:
+    """A single value is a list of one, and a null an empty list. What is nested or null already stays as it is."""
+    if pa.types.is_nested(array.type) or pa.types.is_null(array.type):
+        return array
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if array.type in TEXT and (row := pc.index(pc.match_substring_regex(array, _WRITTEN_LIST), True).as_py()) >= 0:
+        rule = "it must hold lists, or single items. Convert the file with --like and the training data, or with --list"
+        raise BadValue(column, f'holds the text "{array[row].as_py()[:60]}"', rule, row)
+    present = array.is_valid().to_numpy(zero_copy_only=False)
+    return pa.ListArray.from_arrays(np.append(0, np.cumsum(present)).astype(np.int32), array.drop_null())
+
+
+def find_spellings(parts: Iterable[pa.Array]) -> dict[bool, str]:
+    """The first spelling of each boolean in a column of text. It is read no further than it must be."""
+    found: dict[bool, str] = {}
+    for texts in parts:
+        for value, spellings in SPELLINGS.items():
+            if len(used := texts.filter(pc.is_in(texts, pa.array(spellings, texts.type)))):
+                found.setdefault(value, used[0].as_py())
+        if len(found) == len(SPELLINGS):
+            break
+    return found
+
+
+def spelt(booleans: pa.Array, spellings: dict[bool, str]) -> pa.Array:
+    """As text. One that has no spelling is written as the integer that is the same id."""
+    return pc.if_else(booleans, spellings.get(True, "1"), spellings.get(False, "0"))
