@@ -1,5 +1,7 @@
 """The config of a run. A key left at None is chosen from the data or the hardware, and the choice is saved."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
@@ -117,6 +119,18 @@ class CheckpointConfig(Section):
     """Minutes between checkpoints, unless `every_steps` is set."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a config's values came from. It plays no part in whether two configs are equal."""
+
+    file: frozenset[str] = field(default=frozenset(), compare=False)
+    """The dotted keys that a YAML file set, and nothing has overridden since."""
+
+    def without(self, overridden: Iterable[str]) -> "Origin":
+        prefixes = tuple(f"{key}." for key in overridden)
+        return Origin(frozenset(key for key in self.file if not f"{key}.".startswith(prefixes)))
+
+
 class Config(Section):
     data: DataConfig = DataConfig()
     features: dict[str, Feature] = {}
@@ -130,6 +144,16 @@ class Config(Section):
     """An earlier run of the same model to carry on with new files. It is only read."""
     out: str | None = None
     """The run folder, local or a URI."""
+    _origin: Origin = Origin()
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    def with_origin(self, origin: Origin) -> Self:
+        config = self.model_copy()
+        config._origin = origin
+        return config
 
     def require(self, *keys: str) -> None:
         for key in keys:

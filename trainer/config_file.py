@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardrec.models import catalog
 from shardrec.models.errors import UserError, nearest
-from shardrec.trainer.config import DEFAULT_MODEL, Config
+from shardrec.trainer.config import DEFAULT_MODEL, Config, Origin
 
 MAX_CONFIG_BYTES = 4 << 20
 _MAX_VALUES = 500_000
@@ -38,7 +38,10 @@ class _Loader(yaml.CSafeLoader):
 
 def load_config(*arguments: str | os.PathLike[str]) -> Config:
     """Reads `[CONFIG.yaml] [KEY=VALUE ...]`, as the command line takes them."""
-    return from_tree(load_tree(*split_words([os.fspath(argument) for argument in arguments])))
+    file, overrides = split_words([os.fspath(argument) for argument in arguments])
+    tree = load_tree(file)
+    origin = Origin(frozenset(flatten(tree))).without(word.partition("=")[0] for word in overrides)
+    return from_tree(_apply(tree, overrides)).with_origin(origin)
 
 
 def load_tree(file: str | None, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -60,7 +63,7 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
         tree["model"] = config.model.model_dump(exclude_unset=True)
     for key, value in changes.items():
         _assign(tree, key, value)
-    return from_tree(tree)
+    return from_tree(tree).with_origin(config.origin.without(changes))
 
 
 def as_tree(config: Config) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """`start_from`: a new run that carries an earlier one on, with new files."""
 
+import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -8,14 +11,58 @@ from shardrec.models.errors import UserError
 from shardrec.models.interaction.collaborative_catalog import PairOptions
 from shardrec.sharding import slices
 from shardrec.sharding.engine import Engine
+from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import as_tree, flatten
+from shardrec.trainer.config_file import as_tree, flatten, override
+from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.earlier_run import EarlierRun
 from shardrec.trainer.features.transform import Features
+from shardrec.trainer.fingerprint import Fingerprints, fingerprints
+from shardrec.trainer.run_folder import RunFolder
 
 _FIXED = ("model.", "tables.optimizer", "train.objective")
 """Keys, or their prefixes, that give the stored weights their meaning."""
 _FREE = ("model.dropout", "model.pretrain")
+
+log = logging.getLogger(__name__)
+
+
+def earlier_choices(config: Config, ranks: Ranks) -> dict[str, Any]:
+    return ranks.from_leader(RunFolder(config.start_from).choices) if config.start_from else {}
+
+
+def without_choices(config: Config, choices: Mapping[str, Any]) -> Config:
+    """Unsets what the config's file repeats of the earlier run's `choices`, which suited its data and validation."""
+    given = flatten(as_tree(config))
+    inherited = [key for key, value in choices.items() if key in config.origin.file and given.get(key) == value]
+    if not inherited:
+        return config
+    log.info(f"Chosen for the earlier run, and so not taken from the file: {', '.join(inherited)}.")
+    return override(config, dict.fromkeys(inherited))
+
+
+def require_never_trained_on(start_from: str, held_out: Mapping[str, Dataset], ranks: Ranks) -> None:
+    """`held_out` is by config key. No earlier run may have trained on its files, under whatever name."""
+    trained = ranks.from_leader(lambda: list(_training_files(start_from)))
+    sizes = {(file["rows"], file["bytes"]) for _, files in trained for file in files.values()}
+    runs = {(file["bytes"], file["content"]): run for run, files in trained for file in files.values()}
+    for key, data in held_out.items():
+        alike = [file for file in data.files if (sum(file.groups), file.size) in sizes]
+        for name, file in fingerprints(alike, ranks, {}).items():
+            if run := runs.get((file["bytes"], file["content"])):
+                raise UserError(
+                    f"{name} is in {key}, and the earlier run {run} trained on it. A model cannot be judged on rows "
+                    f"that it trained on: give later files as {key}, or none with {key}="
+                )
+
+
+def _training_files(address: str | None) -> Iterator[tuple[str, Fingerprints]]:
+    """Of a run and of those that it started from, as far back as they still exist."""
+    visited = set()
+    while address and address not in visited and (folder := RunFolder(address)).started():
+        visited.add(address)
+        yield str(folder.root), folder.files()
+        address = folder.config().start_from
 
 
 def require_same_model(config: Config, earlier: EarlierRun) -> None:

@@ -62,9 +62,22 @@ class RunFolder:
             raise UserError(f"{self.root} is not a run folder: it has no run.json.")
         return from_tree(self._read()["config"])
 
-    def write(self, asked: Config, resolved: Config, files: Fingerprints) -> None:
+    def choices(self) -> dict[str, Any]:
+        """The settings that the first job left unset, with the values chosen for them. The weights do not fix these."""
+        stored, asked = flatten(as_tree(self.config())), flatten(as_tree(from_tree(self._read()["asked"])))
+        chosen = {
+            key: value for key, value in stored.items() if key not in asked and key.startswith(("train.", "tables."))
+        }
+        return {key: value for key, value in chosen.items() if key == "train.epochs" or not key.startswith(FREE_KEYS)}
+
+    def earlier_choices(self) -> dict[str, Any]:
+        """The `choices` of the run that this one started from, which may since have been deleted."""
+        return self._read().get("earlier_choices", {})
+
+    def write(self, asked: Config, resolved: Config, files: Fingerprints, earlier_choices: dict[str, Any]) -> None:
         """The first job's call comes after it has saved the features."""
         first = self._read() if self.started() else {"asked": as_tree(asked), "features": _checksums(self.features)}
+        first |= {"earlier_choices": earlier_choices} if earlier_choices else {}
         (self.root / "config.yaml").write(dump_yaml(as_tree(resolved)).encode())
         self._record.write_sealed(first | {"format": FORMAT, "config": as_tree(resolved), "files": files})
 

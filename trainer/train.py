@@ -9,7 +9,7 @@ from shardrec.models.errors import UserError
 from shardrec.sharding.backends import check_early, make_engine
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.ranks import Ranks, join
-from shardrec.trainer import defaults, hardware
+from shardrec.trainer import defaults, hardware, next_day
 from shardrec.trainer.addresses import refuse_credentials
 from shardrec.trainer.checkpoints import Checkpoints
 from shardrec.trainer.claim import claim
@@ -83,7 +83,7 @@ def _run(
 
 def fitted_task(config: Config, ranks: Ranks, fitted: Location | None = None) -> Task:
     """A task with its features fitted, or loaded from `fitted`, and its config resolved."""
-    task = make_task(config, ranks)
+    task = make_task(next_day.without_choices(config, next_day.earlier_choices(config, ranks)), ranks)
     task.require_held_out()
     if fitted:
         task.load(fitted)
@@ -103,6 +103,8 @@ def open_task(
     still_claimed: Callable[[], None] = lambda: None,
 ) -> Task:
     """A folder without a checkpoint holds nothing to lose, so it is fitted afresh for whatever config is asked."""
+    choices = ranks.from_leader(folder.earlier_choices) if resuming else next_day.earlier_choices(asked, ranks)
+    asked = next_day.without_choices(asked, choices)
     if resuming:
         task = make_task(ranks.from_leader(lambda: folder.resume(asked)), ranks)
     else:
@@ -121,7 +123,7 @@ def open_task(
         still_claimed()
         if not resuming:
             task.save(folder.features)
-        folder.write(asked, task.config, files)
+        folder.write(asked, task.config, files, choices)
 
     ranks.from_leader(write)
     return task

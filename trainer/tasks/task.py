@@ -84,6 +84,8 @@ class Task(ABC):
         judged = {key: self.dataset(d) for key, d in {"data.valid": data.valid, "data.test": data.test}.items() if d}
         if judged:
             require_held_out(self.dataset(data.train), judged, self.ranks)
+            if self.config.start_from:
+                next_day.require_never_trained_on(self.config.start_from, judged, self.ranks)
 
     def fit_features(
         self, specs: dict[str, Feature], data: Dataset, target: Target | None = None, min_count: int = MIN_COUNT
