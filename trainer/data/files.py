@@ -57,7 +57,7 @@ class Dataset:
             self.types[name] = max(kinds, key=lambda kind: (is_list(kind), kind != pa.null()))
         self._listed = [name for name, kinds in stored.items() if len(kinds) > 1 and is_list(self.types[name])]
         mixed = (name for name, kinds in stored.items() if pa.bool_() in kinds and kinds.keys() & TEXT)
-        self._spellings = {name: found for name in mixed if (found := find_spellings(self._texts(name)))}
+        self._spellings = {name: words for name in mixed if (words := find_spellings(self._texts(name)))}
         self.types |= dict.fromkeys(self._spellings, pa.string())
         for name in dict.fromkeys(name for file in self.files for name in file.partition if name not in self.types):
             values = [file.partition.get(name) or "0" for file in self.files]
