@@ -169,6 +169,7 @@ def test_other_table_formats_are_refused_by_name(tmp_path, name, log, file):
 
 
 def test_folders_that_only_share_a_logs_name_are_plain(tmp_path):
-    for number, folder in enumerate(["data", "metadata", "snapshot"]):
+    for number, folder in enumerate(["data", "metadata", "snapshot/snapshot-1", "delta_20240301_20240302"]):
         write(tmp_path / folder / "a.parquet", {"n": [number]})
-    assert read(tmp_path) == [(0,), (1,), (2,)] and read(tmp_path / "data") == [(0,)]
+    (tmp_path / "metadata" / "clicks.metadata.json").write_text("{}")
+    assert read(tmp_path) == [(0,), (1,), (2,), (3,)] and read(tmp_path / "data") == [(0,)]

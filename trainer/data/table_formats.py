@@ -17,13 +17,13 @@ DELTA = "Delta Lake"
 _LOGS = {
     "_delta_log": (DELTA, r"\d{20}\..*"),
     ".hoodie": ("Apache Hudi", r"hoodie\.properties"),
-    "metadata": ("Apache Iceberg", r".*\.metadata\.json(\.gz)?"),
+    "metadata": ("Apache Iceberg", r"(v\d+|\d+-.*)(\.gz)?\.metadata\.json(\.gz)?"),
     "snapshot": ("Apache Paimon", r"snapshot-\d+"),
     "_versions": ("Lance", r"\d+\.manifest"),
 }
 """By the name of its log's folder: the format, and a file that the log holds."""
 _PATHS = {
-    "Hive ACID": re.compile(r"/(delete_)?delta_\d{7,}_\d{7,}(_v?\d+)*/|/base_\d{7,}(_v\d+)?/"),
+    "Hive ACID": re.compile(r"/(delete_)?delta_\d{7}_\d{7}(_v?\d+)*/|/base_\d{7}(_v\d+)?/"),
     "DuckLake": re.compile(r"/ducklake-[-0-9a-f]{36}(-delete)?\.parquet$"),
 }
 """Formats whose log is in a database, by the paths of their files."""
@@ -95,7 +95,7 @@ def _logs_above(folder: Location) -> Iterator[Location]:
 
 def _holds(log: Location, entry: str) -> bool:
     try:
-        return any(re.fullmatch(entry, child.name) for child in log.children())
+        return any(re.fullmatch(entry, child.name) and child.is_file() for child in log.children())
     except OSError:  # It is a file, or lies above what the user may list.
         return False
 
