@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -88,21 +88,23 @@ class ParquetSource:
 
     def read(self, spans: Sequence[Span], seed: Seed | None = None) -> Iterator[Rows]:
         """With several threads, later chunks are decoded, encoded and shuffled while earlier ones are."""
-        with workers(self.threads) as pool:
-            coming = self._in_order(spans, pool) if seed is None else self._shuffled(spans, seed, pool)
+        with workers(self.threads) as pool, workers(self.threads) as decoders:
+            pools = _Pools(pool, decoders)
+            coming = self._in_order(spans, pools) if seed is None else self._shuffled(spans, seed, pools)
             ahead = self.threads * (self.shuffle.lanes if seed is None else 1) // _THREADS_FOR_A_WINDOW
             for chunk in prefetch(coming, ahead) if ahead and self.threads > 1 else coming:
                 yield chunk.result()
 
-    def _in_order(self, spans: Sequence[Span], pool: Executor) -> Iterator[Future[Rows]]:
-        cursor = _Cursor(self, self.groups, pool)
+    def _in_order(self, spans: Sequence[Span], pools: "_Pools") -> Iterator[Future[Rows]]:
+        cursor = _Cursor(self, self.groups, pools, self.threads // 2)
         for start, stop in spans:
-            yield from cursor.read(start, stop)
+            yield from cursor.read(start, stop, stop)
 
-    def _shuffled(self, spans: Sequence[Span], seed: Seed, pool: Executor) -> Iterator[Future[Rows]]:
+    def _shuffled(self, spans: Sequence[Span], seed: Seed, pools: "_Pools") -> Iterator[Future[Rows]]:
         groups = [self.groups[i] for i in np.random.default_rng(seed).permutation(len(self.groups))]
         windows = -(-self.rows // self.window)
-        cursors = [_Cursor(self, groups, pool) for _ in range(self.shuffle.lanes if windows > 1 else 1)]
+        pool, ahead = pools.main, self.threads // self.shuffle.lanes
+        cursors = [_Cursor(self, groups, pools, ahead) for _ in range(self.shuffle.lanes if windows > 1 else 1)]
         lanes = list(pairwise(_lane_bounds(cursors[0].starts, len(cursors))))
         # One permutation serves every window, since drawing it costs a fifth of decoding one.
         longest = np.random.default_rng([*seed, 1]).permutation(self.rows // windows + self.shuffle.lanes)
@@ -117,10 +119,13 @@ class ParquetSource:
             return Rows.concat([part.result() for part in parts], longest[longest < rows][wanted])
 
         for start, stop in spans:
+            ends = [end for _, end in stretches(bisect_right(range(windows), stop - 1, key=first_row) - 1)]
             while start < stop:
                 window = bisect_right(range(windows), start, key=first_row) - 1
                 first, end = first_row(window), first_row(window + 1)
-                read = pool.map(lambda cursor, span: list(cursor.read(*span)), cursors, stretches(window))
+                read = pool.map(
+                    lambda cursor, span, end: list(cursor.read(*span, end)), cursors, stretches(window), ends
+                )
                 # The pool starts its tasks in order, so these parts are under way before anything waits for them.
                 yield pool.submit(mixed, list(chain(*read)), end - first, slice(start - first, stop - first))
                 start = end
@@ -129,7 +134,7 @@ class ParquetSource:
         stored = [name for name in self.columns if name not in file.partition]
         text = [name for name in stored if name in file.texts]
         # A small row group is fetched at once. A large one is streamed, page by page.
-        whole = file.size * file.groups[group] / sum(file.groups) <= _WHOLE_GROUP_BYTES
+        whole = _is_small(file, group)
         try:
             with pq.ParquetFile(
                 file.location.path,
@@ -154,6 +159,10 @@ class ParquetSource:
             raise UserError(f"{file.location}: row group {group} cannot be read: {error}") from error
 
 
+def _is_small(file: DataFile, group: int) -> bool:
+    return file.size * file.groups[group] / sum(file.groups) <= _WHOLE_GROUP_BYTES
+
+
 def _lane_bounds(starts: list[int], lanes: int) -> list[int]:
     """Equal lanes, moved to the start of a row group where that is near: entering one midway decodes its first part."""
     rows = starts[-1]
@@ -165,32 +174,54 @@ def _lane_bounds(starts: list[int], lanes: int) -> list[int]:
     return bounds
 
 
-class _Cursor:
-    """Reads ranges of the row groups laid end to end, and keeps its place from one range to the next."""
+class _Pools(NamedTuple):
+    main: Executor
+    decoders: Executor
+    """Tasks of the main pool wait for these, so they must not queue behind them."""
 
-    def __init__(self, source: ParquetSource, groups: list[tuple[DataFile, int]], pool: Executor) -> None:
-        self.source, self.groups, self.pool = source, groups, pool
+
+class _Cursor:
+    """Reads ranges of the row groups laid end to end, and keeps its place from one range to the next.
+
+    Of the small row groups that come next, so many as `ahead` are fetched and decoded meanwhile.
+    """
+
+    def __init__(self, source: ParquetSource, groups: list[tuple[DataFile, int]], pools: _Pools, ahead: int) -> None:
+        self.source, self.groups, self.pools, self.ahead = source, groups, pools, ahead
         self.starts = [0, *accumulate(file.groups[index] for file, index in groups)]
         self.open = -1
         self.batches: Iterator[pa.RecordBatch] = iter(())
         self.batch = pa.record_batch({})
         self.batch_start = 0
+        self.coming: dict[int, Future[list[pa.RecordBatch]]] = {}
 
-    def read(self, start: int, stop: int) -> Iterator[Future[Rows]]:
+    def read(self, start: int, stop: int, end: int) -> Iterator[Future[Rows]]:
+        """Later ranges will go on from this one as far as `end`."""
         while start < stop:
             number = bisect_right(self.starts, start) - 1
             file, group = self.groups[number]
             if number != self.open or start < self.batch_start:
-                self.open, self.batches = number, self.source.decode(file, group)
-                self.batch, self.batch_start = pa.record_batch({}), self.starts[number]
+                self._open(number, end)
             while start >= self.batch_start + self.batch.num_rows:
                 self.batch_start += self.batch.num_rows
                 self.batch = next(self.batches, None)
                 if self.batch is None:
                     raise UserError(f"{file.location}: row group {group} holds fewer rows than its footer said.")
             part = self.batch.slice(start - self.batch_start, stop - start)
-            yield self.pool.submit(self._encode, part, file, sum(file.groups[:group]) + start - self.starts[number])
+            yield self.pools.main.submit(
+                self._encode, part, file, sum(file.groups[:group]) + start - self.starts[number]
+            )
             start += part.num_rows
+
+    def _open(self, number: int, end: int) -> None:
+        decoded, decode = self.coming.get(number), self.source.decode
+        self.coming = {
+            later: self.coming.get(later) or self.pools.decoders.submit(list, decode(*self.groups[later]))
+            for later in range(number + 1, min(number + 1 + self.ahead, len(self.groups)))
+            if self.starts[later] < end and _is_small(*self.groups[later])
+        }
+        self.batches = iter(decoded.result()) if decoded else decode(*self.groups[number])
+        self.open, self.batch, self.batch_start = number, pa.record_batch({}), self.starts[number]
 
     def _encode(self, part: pa.RecordBatch, file: DataFile, first_row: int) -> Rows:
         try:
