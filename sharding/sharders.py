@@ -37,7 +37,7 @@ def sharders(exchange: str = "fp32", batch: int = 1) -> list[Any]:
     # The gradient of a mean over the batch would underflow fp16.
     scale = float(batch) if exchange == "fp16" else None
     settings = {
-        "fused_params": {"bounds_check_mode": BoundsCheckMode.FATAL},  # By default an id out of range trains row 0.
+        "fused_params": {"bounds_check_mode": BoundsCheckMode.V2_FATAL},  # By default an id out of range trains row 0.
         "qcomm_codecs_registry": get_qcomm_codecs_registry(
             QCommsConfig(precision, precision, backward_loss_scale=scale)
         ),

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardrec.models.layers.precision import in_product_dtype
+from shardrec.models.layers.precision import ALIGNMENT, in_product_dtype
 from shardrec.models.options import MLPOptions
 
-_ALIGNMENT = 8
 _LARGE_PRODUCT = 1 << 25
 _IMAGES = 16
 """With fewer, torch keeps a 1 x 1 convolution from oneDNN."""
@@ -20,7 +19,7 @@ class Linear(nn.Linear):
     """On AMD processors torch's fp32 product, which is MKL's, runs at under half the rate of oneDNN's. So a large one
     is trained as a 1 x 1 convolution, which torch gives to oneDNN in both passes.
 
-    A GPU's fast bf16 products need sizes that divide by 8, so others are padded with zeros.
+    For a GPU's bf16 products, the sizes are padded with zeros to the alignment.
     """
 
     def __init__(self, inputs: int, units: int, bias: bool = True) -> None:
@@ -39,7 +38,7 @@ class Linear(nn.Linear):
         return F.conv2d(images, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1).reshape(len(x), -1)
 
     def _aligned(self, x: Tensor) -> Tensor:
-        more_inputs, more_units = -self.in_features % _ALIGNMENT, -self.out_features % _ALIGNMENT
+        more_inputs, more_units = -self.in_features % ALIGNMENT, -self.out_features % ALIGNMENT
         if not (more_inputs or more_units):
             return super().forward(x)
         x = F.pad(in_product_dtype(x), (0, more_inputs)) if more_inputs else x

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardrec.models.layers.precision import in_product_dtype
+from shardrec.models.layers.precision import ALIGNMENT, in_product_dtype
 
 _TILE_VALUES = 1 << 20
 """A tile's largest tensor has about this many values, so that each operation finds it in the cache."""
@@ -39,10 +39,13 @@ class InnerProducts(nn.Module):
         self.register_buffer("pair_of", pair_of.flatten(), persistent=False)
 
     def forward(self, vectors: Tensor) -> Tensor:
-        vectors = in_product_dtype(vectors)
+        vectors, upper, pair_of, fields = in_product_dtype(vectors), self.upper, self.pair_of, vectors.shape[1]
+        if vectors.is_cuda and vectors.dtype == torch.bfloat16 and (more := -fields % ALIGNMENT):
+            vectors, upper = F.pad(vectors, (0, 0, 0, more)), upper + upper // fields * more
+            pair_of = F.pad(pair_of.view(fields, fields), (0, more, 0, more), value=self.size).flatten()
         if torch.is_grad_enabled():
-            return _UpperProducts.apply(vectors, self.upper, self.pair_of)
-        return _upper_products(vectors, self.upper)
+            return _UpperProducts.apply(vectors, upper, pair_of)
+        return _upper_products(vectors, upper)
 
 
 def _upper_products(vectors: Tensor, upper: Tensor) -> Tensor:

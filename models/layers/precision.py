@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+ALIGNMENT = 8
+"""A GPU's fast bf16 products need sizes that divide by this. Others take several times as long."""
+
 
 def in_product_dtype(x: Tensor) -> Tensor:
     """`x` as the matrix products will take it. Casting before an expansion halves the memory that it passes through."""
