@@ -27,15 +27,16 @@ class CIN(Tiled):
 
     def forward(self, vectors: Tensor) -> Tensor:
         _, fields, width = vectors.shape
-        *weights, last = self.weights
-        *heads, last_head = self.heads
+        weights, last = list(self.weights)[:-1], self.weights[-1]
+        heads, last_head = list(self.heads)[:-1], self.heads[-1]
         # Row j of `readout`, applied to the last maps that are formed, gives the factor of X^0_j in the logit.
         readout = (last_head[:, None, None] * last).sum(dim=0).T
         layers = [weight.flatten(1) for weight in weights]
         if layers:
             i, j = self.products.first, self.products.second
             layers[0] = layers[0].index_select(1, i * fields + j) + layers[0].index_select(1, j * fields + i) * (i != j)
-            readout = torch.cat([readout, heads.pop()[None]])
+            readout = torch.cat([readout, heads[-1][None]])
+            heads = heads[:-1]
             if fields + 1 < readout.shape[1]:
                 layers[-1], readout = readout @ layers[-1], None
         layers = [in_product_dtype(layer) for layer in layers]
