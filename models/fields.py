@@ -69,6 +69,7 @@ class FieldModel(Model):
             return Table(f.table, f.rows, f.width or self._row, f.width or width, scale)
 
         self.lookups = [Lookup(f.name, table(f), f.table not in unpooled) for f in block + self._others + wide + unread]
+        self.paddable = frozenset(f.name for f in schema.ids if f.pooling and f.table in unpooled)
         self._columns: dict[str, slice] = {}
         start = 0
         for lookup in self.lookups:
@@ -141,7 +142,7 @@ class FieldModel(Model):
         if feature.pooling is None:
             return rows
         weights = inputs.dense[weights_key(feature.name)] if feature.weighted else None
-        return pool(rows, self.lengths(inputs, feature.name), feature.pooling, weights)
+        return pool(rows, self.lengths(inputs, feature.name), feature.pooling, weights, inputs.padded)
 
 
 def _needs_each_row(feature: IdFeature, schema: Schema) -> bool:

@@ -96,7 +96,9 @@ class Inputs:
     pooled: Tensor
     """[batch, total width]: the pooled lookups side by side, in the model's order."""
     rows: dict[str, Tensor] = field(default_factory=dict)
-    """[ids, width] for each unpooled lookup, example after example."""
+    """[ids, width] for each unpooled lookup in the model's order, example after example."""
     lengths: Tensor | None = None
     """[lookups, batch]: how many ids each example has, for the lookups in the model's order."""
     dense: dict[str, Tensor] = field(default_factory=dict)
+    padded: bool = False
+    """Whether the rows and weights of the model's `paddable` lookups may go on past the last example, as zeros."""

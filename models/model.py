@@ -27,6 +27,13 @@ class Model(nn.Module):
     """A dense module that owns no table. It lists its `lookups`, and `forward` takes what `read` makes of them."""
 
     lookups: list[Lookup]
+    paddable: frozenset[str] = frozenset()
+    """The lists whose rows the model can take with `Inputs.padded`."""
+
+    @property
+    def built_in(self) -> bool:
+        """A user's subclass may keep state in Python, or read the rows in ways of its own."""
+        return type(self).__module__.startswith("shardrec.")
 
     @property
     def tables(self) -> list[Table]:

@@ -76,7 +76,7 @@ class Regulariser(nn.Module):
                 found = inputs.rows[lookup.feature]
                 count = found.shape[0]
                 rate = self.rates.index_select(0, slots[used : used + count] + self.starts[lookup.table.name])
-                rate = rate * shares.index_select(0, owners(inputs.lengths[index], count))
+                rate = rate * shares.index_select(0, owners(inputs.lengths[index], count, inputs.padded))
                 rows[lookup.feature] = _Decay.apply(found, rate[:, None])
                 used += count
         return replace(inputs, pooled=pooled, rows=rows)

@@ -212,7 +212,7 @@ class _Dense(nn.Module):
             pooled = torch.cat([part[:, ::4] if single else part for part, (single, _) in zip(parts, self.runs)], dim=1)
         if examples not in (None, lengths.shape[1]):
             pooled, lengths = pooled[:examples], lengths[:, :examples]
-        rows = {key: found[:, :1] if self.widths[key] == 1 else found for key, found in rows.items()}
+        rows = {key: rows[key][:, :1] if self.widths[key] == 1 else rows[key] for key in self.keys if key in rows}
         return self.step(
             Inputs(pooled, rows, lengths if self.order is None else lengths[self.order], dense), ids, scale
         )

@@ -1,8 +1,10 @@
 """The dense forward and backward passes of a step, replayed as a CUDA graph once their shapes have settled.
 
-A GPU finishes most dense modules sooner than Python can launch their kernels one by one. A graph is one launch.
+A GPU finishes most dense modules sooner than Python can launch their kernels one by one. A graph is one launch, on
+tensors of fixed shapes. So a list's rows, whose number changes in every step, are padded with zeros at their end.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +12,15 @@ from torch import Tensor
 
 from shardrec.models.inputs import Inputs
 from shardrec.models.network import Network, Result
+from shardrec.sharding.step_buffers import StepBuffers, fixed_shapes, looked_up
 
-_EAGER_STEPS = 2
-"""Steps of the same shapes before a capture. They let the libraries and the compiler do what they do only once."""
+_MOST_GRAPHS = 8
+"""A graph is made anew when a list outgrows it, or other shapes settle. After so many, such steps run without one."""
 _MOST_COPIED_BYTES = 256 << 20
 """A graph reads its own copy of the looked-up rows. Beyond this size the GPU, not the host, sets the pace."""
+
+Gradients = tuple[list[str], Tensor, list[Tensor | None]]
+"""The losses' names, their sum followed by each, and the gradient of each of `looked_up`."""
 
 
 class DenseStep:
@@ -24,69 +30,70 @@ class DenseStep:
 
     def __init__(self, network: Network) -> None:
         self.network = network
+        self.lists = network.model.paddable if network.model.built_in else frozenset()
         self.reset()
 
     def reset(self) -> None:
         """Drops the graph, which knows nothing of later changes to how the network runs."""
         self.graph: _Graph | None = None
-        self._shapes: object = None
-        """The graph's, or until there is one, the last step's."""
-        self._repeats = 0
+        self._last_shapes: object = None
+        self._graphs = 0
+        self.replays = 0
+        """Steps that have run without their Python."""
 
     def __call__(self, inputs: Inputs, ids: Tensor, scale: float | None = None) -> tuple[Tensor, Result]:
-        network = self.network
-        if not (network.graphed and network.training):
+        network, found = self.network, looked_up(inputs)
+        if not (network.graphed and network.training) or sum(rows.nbytes for rows in found) > _MOST_COPIED_BYTES:
             return network(inputs, ids, scale)
+        inputs = replace(inputs, padded=bool(self.lists))  # In every step, so that they are all compiled as one.
         ids = ids if network.regulariser else ids[:0]  # Nothing else reads them, and their number varies in bags.
-        looked_up = _looked_up(inputs)
-        shapes = [tensor.shape for tensor in _tensors(inputs, ids)], list(inputs.dense), scale is None
-        if self.graph is None:
-            self._repeats, self._shapes = self._repeats + 1 if shapes == self._shapes else 0, shapes
-            if self._repeats == _EAGER_STEPS and sum(rows.nbytes for rows in looked_up) <= _MOST_COPIED_BYTES:
-                self.graph = _Graph(network, inputs, ids, scale)
-        if self.graph and shapes == self._shapes:
-            names, losses, grads = self.graph.replay(inputs, ids, scale)
+        shapes = fixed_shapes(inputs, self.lists), scale is None
+        # Padded lists start on the buffers at once, or they would be compiled for both kinds of tensor.
+        settled = shapes == self._last_shapes or (self.graph is None and self.lists)
+        self._last_shapes = shapes
+        alike = self.graph.buffers if self.graph and self.graph.shapes == shapes else None
+        fits = alike is not None and alike.can_hold(inputs)
+        if (alike or settled) and not fits and self._graphs < _MOST_GRAPHS:
+            self.graph = _Graph(network, shapes, StepBuffers(inputs, ids, self.lists, alike))
+            self._graphs, fits = self._graphs + 1, True
+        if self.graph and fits:
+            names, losses, grads = self.graph.run(inputs, ids, scale)
+            self.replays += self.graph.captured is not None
         else:
             names, losses, grads = _gradients(network, inputs, ids, scale)
-        return _KnownGradients.apply(losses[:1], grads, *looked_up), Result(dict(zip(names, losses[1:].unbind())))
-
-
-Gradients = tuple[list[str], Tensor, list[Tensor | None]]
-"""The losses' names, their sum followed by each, and the gradient of each of `_looked_up`."""
+        return _KnownGradients.apply(losses[:1], grads, *found), Result(dict(zip(names, losses[1:].unbind())))
 
 
 def _gradients(network: Network, inputs: Inputs, ids: Tensor, scale: float | Tensor | None) -> Gradients:
     """No autograd node outlives the call: one left from an eager step would tie the capture to that step's stream."""
-    pooled, *rows = leaves = [found.detach().requires_grad_() for found in _looked_up(inputs)]
-    total, result = network(Inputs(pooled, dict(zip(inputs.rows, rows)), inputs.lengths, inputs.dense), ids, scale)
+    pooled, *rows = leaves = [found.detach().requires_grad_() for found in looked_up(inputs)]
+    total, result = network(replace(inputs, pooled=pooled, rows=dict(zip(inputs.rows, rows))), ids, scale)
     total.backward()
     return list(result.losses), torch.stack([total.detach()[0], *result.losses.values()]), [x.grad for x in leaves]
 
 
 class _Graph:
-    def __init__(self, network: Network, inputs: Inputs, ids: Tensor, scale: float | None) -> None:
-        self.tensors = [tensor.detach().clone() for tensor in _tensors(inputs, ids)]
-        own = iter(self.tensors)
-        pooled, rows = next(own), dict(zip(inputs.rows, own))
-        dense = dict(zip(inputs.dense, own))
-        lengths, ids = own
-        self.scale = scale
-        self.scale_on_device = None if scale is None else pooled.new_full((), scale)
-        self.graph = torch.cuda.CUDAGraph()
-        # Other threads go on using CUDA: the reader pins memory, and NCCL polls events.
-        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
-            self.outputs = _gradients(network, Inputs(pooled, rows, lengths, dense), ids, self.scale_on_device)
+    """Its first step runs as Python, so that the libraries and the compiler do then what they do only once."""
 
-    def replay(self, inputs: Inputs, ids: Tensor, scale: float | None) -> Gradients:
-        with torch.no_grad():
-            for own, given in zip(self.tensors, _tensors(inputs, ids)):
-                own.copy_(given)
-        if self.scale_on_device is not None and scale not in (None, self.scale):
-            self.scale = scale
-            self.scale_on_device.fill_(scale or 0)
-        self.graph.replay()
-        names, losses, grads = self.outputs
-        return names, losses.clone(), grads
+    def __init__(self, network: Network, shapes: object, buffers: StepBuffers) -> None:
+        self.network, self.shapes, self.buffers = network, shapes, buffers
+        self.captured: torch.cuda.CUDAGraph | None = None
+        self._outputs: Gradients | None = None
+
+    def run(self, inputs: Inputs, ids: Tensor, scale: float | None) -> Gradients:
+        own = self.buffers.fill(inputs, ids, scale)
+        if self._outputs is None or not ids.is_cuda:
+            self._outputs = _gradients(self.network, *own)
+        else:
+            if self.captured is None:
+                self.captured = torch.cuda.CUDAGraph()
+                # Other threads go on using CUDA: the reader pins memory, and NCCL polls events.
+                with torch.cuda.graph(self.captured, capture_error_mode="thread_local"):
+                    self._outputs = _gradients(self.network, *own)
+            self.captured.replay()
+        names, losses, grads = self._outputs
+        real = [None if grad is None else grad[: len(rows)] for grad, rows in zip(grads, looked_up(inputs))]
+        return names, losses.clone(), real
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -100,12 +107,3 @@ class _KnownGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.grads
-
-
-def _looked_up(inputs: Inputs) -> list[Tensor]:
-    return [inputs.pooled, *inputs.rows.values()]
-
-
-def _tensors(inputs: Inputs, ids: Tensor) -> list[Tensor]:
-    assert inputs.lengths is not None
-    return [*_looked_up(inputs), *inputs.dense.values(), inputs.lengths, ids]

@@ -1,5 +1,6 @@
 """The sharded back end: fused tables under `DistributedModelParallel`, stepped by TorchRec's train pipeline."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,8 @@ from shardrec.sharding.ranks import Ranks, table_group
 from shardrec.sharding.sharders import fuse_optimizer, sharders
 from shardrec.sharding.shards import Shard
 from shardrec.sharding.shortfall import make_plan
+
+warnings.filterwarnings("ignore", "TBE B200 optimization")  # FBGEMM's note on a kernel's settings, on any GPU.
 
 
 class ShardedEngine(Engine):

@@ -84,7 +84,7 @@ def _replays(network: Network, config: TrainConfig, device: torch.device) -> boo
     if config.cuda_graph and (waits or device.type != "cuda"):
         raise UserError("train.cuda_graph needs a GPU, and a model whose step never waits for it.")
     if config.cuda_graph is None:
-        return device.type == "cuda" and not waits and type(network.model).__module__.startswith("shardrec.")
+        return device.type == "cuda" and not waits and network.model.built_in
     return config.cuda_graph
 
 

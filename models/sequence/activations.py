@@ -14,7 +14,7 @@ class PReLU(nn.Module):
         super().__init__()
         self.alpha = nn.Parameter(torch.full((units,), 0.25))
 
-    def forward(self, x: Tensor, measure: bool = True) -> Tensor:
+    def forward(self, x: Tensor, measure: bool = True, real: Tensor | None = None) -> Tensor:
         return torch.addcmul(x.relu(), self.alpha.to(x.dtype), x.clamp(max=0))
 
 
@@ -22,7 +22,7 @@ class Dice(nn.Module):
     """p x + (1 - p) alpha x, with p = sigmoid((x - mean) / sqrt(var + 1e-8)) for each unit.
 
     Training takes the statistics from the batch. Inference, a batch of fewer than two rows, and one that the caller
-    does not want to `measure`, use the running ones.
+    does not want to `measure`, use the running ones. With `real`, the other rows count for nothing.
     """
 
     mean: Tensor
@@ -36,18 +36,32 @@ class Dice(nn.Module):
         self.register_buffer("var", torch.ones(units))
         self.register_buffer("batches", torch.zeros(()))
 
-    def forward(self, x: Tensor, measure: bool = True) -> Tensor:
-        if self.training and measure and x.shape[0] > 1:
+    def forward(self, x: Tensor, measure: bool = True, real: Tensor | None = None) -> Tensor:
+        mean, var = self.mean, self.var
+        if self.training and measure and real is not None:
+            mean, var = self._measure_real(x.float(), real)
+        elif self.training and measure and x.shape[0] > 1:
             mean, var = torch.zeros_like(self.mean), torch.zeros_like(self.var)
             result = _MeasuredDice.apply(x, self.alpha, mean, var)
             self._remember(mean, var)
             return result
-        return x * _slopes(((x - self.mean) * (self.var + EPS).rsqrt()).to(x.dtype).sigmoid(), self.alpha)
+        return x * _slopes(((x - mean) * (var + EPS).rsqrt()).to(x.dtype).sigmoid(), self.alpha)
 
-    def _remember(self, mean: Tensor, var: Tensor) -> None:
+    def _measure_real(self, x: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        """The statistics to use. How many rows are real is known only on the device."""
+        count = real.sum()
+        shares = real[:, None] / count.clamp(min=1)
+        mean = (x * shares).sum(dim=0)
+        var = ((x - mean).square() * shares).sum(dim=0)
+        enough = count > 1
+        mean, var = torch.where(enough, mean, self.mean), torch.where(enough, var, self.var)
+        self._remember(mean.detach(), var.detach() * torch.where(enough, count / (count - 1), 1), enough)
+        return mean, var
+
+    def _remember(self, mean: Tensor, var: Tensor, counted: Tensor | int = 1) -> None:
         # The first batches are averaged evenly. Real variances can be 1e-6, which a fading start of 1 would swamp.
-        self.batches += 1
-        share = self.batches.reciprocal().clamp(min=MOMENTUM)
+        self.batches += counted
+        share = self.batches.reciprocal().clamp(MOMENTUM, 1)
         self.mean.lerp_(mean, share)
         self.var.lerp_(var, share)
 

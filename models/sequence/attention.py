@@ -29,8 +29,8 @@ class ActivationUnit(nn.Module):
         # A rank with no rows in a step holds one stand-in, whose items must reach no statistic.
         measure = self.training and target.shape[0] > 1
         for activation, layer in zip(self.activations, self.later):
-            x = layer(activation(x, measure))
-        x = self.activations[-1](x, measure)
+            x = layer(activation(x, measure, segments.real))
+        x = self.activations[-1](x, measure, segments.real)
         # In bf16, a matrix product with one column is slower than this.
         return (x * self.head.weight.to(x.dtype)).sum(dim=1).to(items.dtype) + self.head.bias
 

@@ -53,11 +53,11 @@ def draw_negatives(segments: Segments) -> Tensor:
 
     A whole item is drawn, so its side features are its own, and it has been looked up already.
     """
-    owner, items = segments.owner, segments.owner.shape[0]
+    owner, items = segments.owner, segments.lengths.sum()
     others = (items - segments.lengths).index_select(0, owner)
     ends = (segments.starts + segments.lengths).index_select(0, owner)
     drawn = ends + torch.randint_like(owner, 1 << 62) % others.clamp(min=1)
-    return torch.where(others > 0, drawn % max(items, 1), torch.arange(items, device=owner.device))
+    return torch.where(others > 0, drawn % items.clamp(min=1), torch.arange(owner.shape[0], device=owner.device))
 
 
 def next_item_loss(states: Tensor, history: History, negatives: Tensor) -> Tensor:
@@ -68,5 +68,7 @@ def next_item_loss(states: Tensor, history: History, negatives: Tensor) -> Tenso
     # The true next item is no negative. It is told by its score, which is the same to the bit.
     each = F.softplus(-positive) + F.softplus(negative) * (negative != positive)
     each = each * (segments.owner[:-1] == segments.owner[1:])
+    if segments.real is not None:
+        each = each * segments.real[1:]
     totals = each.new_zeros(segments.lengths.shape[0]).scatter_add(0, segments.owner[1:], each)
     return totals / (segments.lengths - 1).clamp(min=1)

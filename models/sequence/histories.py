@@ -58,7 +58,8 @@ class HistoryModel(FieldModel):
         for layout in self.layouts:
             items = torch.cat([self.item_rows(name, inputs) for name in layout.lists], dim=1)
             target = torch.cat([vectors[name] for name in layout.targets], dim=1)
-            histories.append(History(items, target, Segments.of(self.lengths(inputs, layout.lists[0]), items.shape[0])))
+            segments = Segments.of(self.lengths(inputs, layout.lists[0]), items.shape[0], inputs.padded)
+            histories.append(History(items, target, segments))
         return Behaviour(fields, histories)
 
     def conclude(self, x: Behaviour, interests: list[Tensor], weights: list[Tensor]) -> Output:

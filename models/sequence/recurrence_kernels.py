@@ -16,7 +16,10 @@ _HISTORIES = 16
 
 
 def run_gru(inputs: Tensor, attention: Tensor | None, u: Tensor, u_bias: Tensor, lengths: Tensor) -> Tensor:
-    """[items, size]: every state, in fp32. `inputs` is W x with its bias, and its dtype is that of the products."""
+    """[items, size]: every state, in fp32. `inputs` is W x with its bias, and its dtype is that of the products.
+
+    Items past the last history's are padding. Their states and gradients are zero.
+    """
     starts, order = lengths.cumsum(0) - lengths, lengths.argsort(descending=True)
     seats = torch.stack([starts.index_select(0, order), lengths.index_select(0, order)])
     attention = None if attention is None else attention.float().contiguous()
@@ -78,15 +81,15 @@ def _forward_outputs(
     inputs: Tensor, attention: Tensor | None, u: Tensor, u_bias: Tensor, seats: Tensor, keep: bool
 ) -> tuple[Tensor, Tensor]:
     items, size = inputs.shape[0], u.shape[1]
-    return u.new_empty(items, size), u.new_empty(items if keep else 0, 4 * size)
+    return u.new_zeros(items, size), u.new_empty(items if keep else 0, 4 * size)
 
 
 def _backward_outputs(
     grad: Tensor, states: Tensor, gates: Tensor, attention: Tensor | None, u: Tensor, seats: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     items = states.shape[0]
-    of_inputs, of_recalled, earlier = (u.new_empty(items, u.shape[axis], dtype=dtype) for axis in (0, 0, 1))
-    return of_inputs, of_recalled, earlier, u.new_empty(items)
+    of_inputs, of_recalled, earlier = (u.new_zeros(items, u.shape[axis], dtype=dtype) for axis in (0, 0, 1))
+    return of_inputs, of_recalled, earlier, u.new_zeros(items)
 
 
 def _launch(kernel: Any, attention: Tensor | None, u: Tensor, seats: Tensor, dtype: torch.dtype, *rest: Any) -> None:

@@ -1,4 +1,4 @@
-"""Moves between one row for each example and one row for each item of its history, with no padding."""
+"""Moves between one row for each example and one row for each item of its history, with no padding between them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardrec.models.layers.jagged import owners, pool
+from shardrec.models.layers.jagged import owners, pool, real_items
 
 
 @dataclass(frozen=True)
@@ -20,22 +20,24 @@ class Segments:
     """[batch]"""
     owner: Tensor
     """[items]"""
+    real: Tensor | None = None
+    """[items]: false for the rows of zeros after the last example's, where there may be any."""
 
     @classmethod
-    def of(cls, lengths: Tensor, items: int) -> "Segments":
-        lengths = lengths.long()
-        return cls(lengths, lengths.cumsum(0) - lengths, owners(lengths, items))
+    def of(cls, lengths: Tensor, items: int, padded: bool = False) -> "Segments":
+        lengths, real = lengths.long(), real_items(lengths, items) if padded else None
+        return cls(lengths, lengths.cumsum(0) - lengths, owners(lengths, items, padded), real)
 
     def spread(self, rows: Tensor) -> Tensor:
         """[batch, width] -> [items, width]: each item gets its example's row."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self.real is not None:
             return rows.float().index_select(0, self.owner).to(rows.dtype)  # So that the gradient adds up in fp32.
         return _Spread.apply(rows, self)
 
     def sum(self, values: Tensor, weights: Tensor) -> Tensor:
         """[items, width], [items] -> [batch, width]. An empty history gives zero."""
-        if torch.compiler.is_compiling():
-            return pool(values, self.lengths, "sum", weights)
+        if torch.compiler.is_compiling() or self.real is not None:
+            return pool(values, self.lengths, "sum", weights, self.real is not None)
         return _WeightedSum.apply(values, weights, self)
 
     def total(self, values: Tensor) -> Tensor:
@@ -44,6 +46,8 @@ class Segments:
 
     def softmax(self, scores: Tensor) -> Tensor:
         """[items] -> [items], summing to 1 within each history."""
+        if self.real is not None:  # Beside any real item, the padding then gets exactly zero.
+            scores = torch.where(self.real, scores, torch.finfo(scores.dtype).min)
         lowest = scores.new_full((self.lengths.shape[0],), -torch.inf)
         top = lowest.scatter_reduce(0, self.owner, scores.detach(), "amax")
         powers = (scores - top.index_select(0, self.owner)).exp()

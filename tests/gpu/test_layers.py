@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from shardrec.models.layers.mlp import Linear
+from shardrec.models.layers.pairs import InnerProducts
 from shardrec.models.sequence.recurrence import GRU
 from tests.gpu.machine import DEVICE, GPUS, needs_a_gpu
 from tests.support.ranks import run_ranks
@@ -55,11 +56,12 @@ def test_the_fused_gru(size, bf16, monkeypatch):
         assert all(error < (2e-2 if bf16 else 2e-5) for error in found), (gate, found)
 
 
-def padded_linear_errors():
+def padded_errors():
     shapes = [(13, 512, True), (479, 30, False), (16, 5, True)]
-    return [errors(Linear(inputs, units, bias), [torch.randn(50, inputs)], True) for inputs, units, bias in shapes]
+    found = [errors(Linear(inputs, units, bias), [torch.randn(50, inputs)], True) for inputs, units, bias in shapes]
+    return found + [errors(InnerProducts(fields), [torch.randn(50, fields, 16)], True) for fields in (3, 8, 27)]
 
 
 @needs_a_gpu
-def test_a_linear_layer_whose_sizes_are_padded():
-    assert all(error < 1e-2 for found in run_ranks(1, padded_linear_errors)[0] for error in found)
+def test_products_whose_sizes_are_padded():
+    assert all(error < 1e-2 for found in run_ranks(1, padded_errors)[0] for error in found)

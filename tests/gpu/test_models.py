@@ -46,7 +46,7 @@ def configured(name, data, out, lists=False, **changes):
 
 def train_and_evaluate(config):
     replayed = []
-    with after_step(8, lambda loop: replayed.append(loop.engine.dense_step.graph is not None)):
+    with after_step(8, lambda loop: replayed.append(loop.engine.dense_step.replays)):
         trained = train(config)
     return trained["valid"], evaluate(config.out, config.data.valid), any(replayed)
 
@@ -64,7 +64,7 @@ def test_a_model_learns_and_its_checkpoint_scores_the_same(name, compiled, data,
     assert valid[metric] > least
     assert again[metric] == pytest.approx(valid[metric], abs=5e-3)
     assert again.get("logloss", 0) == pytest.approx(valid.get("logloss", 0), abs=1e-4)
-    if name in (*catalog.interaction.MODELS, OWN_MODEL):
+    if name not in (*ITEM_MODELS, "youtube_dnn"):
         assert replayed == (bool(GPUS) and name != OWN_MODEL)
 
 
@@ -83,8 +83,10 @@ def with_and_without_a_graph(config):
         ("deepfm", {"model__dropout": 0.3, "data__weight": "weight", "data__ignore": ["hist_item", "tags"]}),
         ("dlrm", {"data__ignore": ["weight", "hist_item"], "tables__regularisation": 0}),
         (OWN_MODEL, {"train__validate_every": 3}),
+        ("din", {"model__softmax": True}),
+        ("dien", {"model__auxiliary": 0}),
     ],
-    ids=["dropout and weights", "pooled bags", "validations between"],
+    ids=["dropout and weights", "pooled bags", "validations between", "din", "dien"],
 )
 def test_a_graph_takes_the_steps_that_python_would(name, changes, ranks, data, tmp_path):
     config = configured(name, data, tmp_path, train__precision="fp32", **changes)
