@@ -10,12 +10,13 @@ set up and compiled side by side, and then timed one at a time.
 import argparse
 import json
 import multiprocessing
+import operator
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle, islice
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -41,7 +42,7 @@ COLUMNS = {
     "no_graph": "uncompiled, no graph",
     "reader": "reader alone",
 }
-_SECONDS = 0.5
+_SECONDS = 0.3
 """Of each of the three timings from memory. Their median counts."""
 _PATIENCE = 900
 
@@ -111,7 +112,8 @@ def serve(workload: Workload, folder: Path, overrides: Sequence[str], parent: Co
         torch.cuda.empty_cache()
         parent.send({})
         parent.recv()
-        parent.send(measure(bench, workload) | setup)
+        start = time.perf_counter()
+        parent.send(measure(bench, workload) | setup | {"seconds": time.perf_counter() - start})
     except Exception:
         parent.send({"failure": traceback.format_exc()})
     terminal.exit_now(0)
@@ -149,7 +151,9 @@ def describe(name: str, report: dict[str, Any]) -> str:
     busy = sum(report["kernel_ms"].values())
     lines = [
         "{name}: batch {batch_size:,}, {table_rows:,} table rows, {precision}, {hardware}, {threads} threads; "
-        "set up in {setup_seconds:.0f} s, compiled in {compile_seconds:.0f} s".format(name=name, **report),
+        "set up in {setup_seconds:.0f} s, compiled in {compile_seconds:.0f} s, timed in {seconds:.0f} s".format(
+            name=name, **report
+        ),
         "  ms a step: " + ", ".join(f"{COLUMNS[key]} {ms:.2f}" for key, ms in report["step_ms"].items()),
         "  " + ", ".join(f"{phase.replace('_', ' ')} {share:.0%}" for phase, share in report["split"].items() if share),
     ]
@@ -189,9 +193,9 @@ def main() -> int:
     waves += [{name: workload} for name, workload in chosen.items() if workload.alone]
     reports: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory(prefix="shardrec-gpu-") as scratch:
-        with ThreadPoolExecutor(multiprocessing.cpu_count()) as pool:
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
             sets = {workload.data.name: workload.data for workload in chosen.values()}.values()
-            list(pool.map(lambda write: write(), [write for data in sets for write in writers(data, Path(scratch))]))
+            list(pool.map(operator.call, [write for data in sets for write in writers(data, Path(scratch))]))
         for wave in waves:
             reports |= run_together(wave, Path(scratch), arguments.overrides)
             if arguments.json:

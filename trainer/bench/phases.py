@@ -8,7 +8,7 @@ _PHASES = {
     "id_exchange": r"## (start|wait)_sparse_data_dist",
     "lookup": r"\[lookup\]",
     "vector_exchange": r"\[output_dist|All2All|ReduceScatter",
-    "table_update": r"SplitLookupFunction|split_embedding_backward|\[table update\]",
+    "table_update": r"Split(NoBag)?LookupFunction|split_embedding_backward|\[table update\]",
     "optimizer": r"## (optimizer|zero_grad)|aten::_fused_adam_",
 }
 _SKIPPED = r"## next_batch"
@@ -27,6 +27,8 @@ def split(events: Any, on_gpu: bool) -> dict[str, float]:
         else:
             totals["dense"] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
             pending += event.cpu_children
+    if on_gpu:  # The kernels of a CUDA graph belong to no operator.
+        totals["dense"] = max(totals["dense"], round(1000 * kernels(events).total()) - totals.total() + totals["dense"])
     return {phase: totals[phase] / (totals.total() or 1) for phase in ("dense", *_PHASES)}
 
 
