@@ -21,17 +21,20 @@ FEATURES = {
     "user": "id",
     "item": "id",
     "seen": {"type": "history", "table": "item", "max_length": 2},
-    "tags": {"type": "ids", "weights": "tag_weights"},
+    "tags": {"type": "ids", "weights": "tag_weights", "padding": "a"},
     "device": {"type": "id", "encoding": "hash", "rows": 11},
     "hour": {"type": "id", "encoding": "direct", "rows": 24},
     "price": {"type": "number", "buckets": 4},
+    "picture": "vector",
+    "pixel": {"type": "number", "column": "picture", "element": 1},
     "pair": {"type": "cross", "of": ["user", "price"], "encoding": "hash", "rows": 13},
     "leaves": {"type": "trees", "of": ["item", "price"], "trees": 2, "leaves": 2},
 }
 
 
 def rows(count, **options):
-    table = events(count, **options).select(["label", "user", "item", "seen", "tags", "tag_weights", "hour", "price"])
+    names = ["label", "user", "item", "seen", "tags", "tag_weights", "hour", "price", "picture"]
+    table = events(count, **options).select(names)
     # Text is hashed eight bytes at a time.
     return table.append_column("device", pc.utf8_lpad(table["user"], 19, "é"))
 

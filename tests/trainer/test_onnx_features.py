@@ -30,6 +30,7 @@ TABLES = st.sampled_from([{"min_count": 1}, {"min_count": 2}]) | st.builds(
     dict, encoding=st.just("hash"), rows=st.integers(1, 50) | st.sampled_from([2**31, 2**32 - 1, 2**32, 2**40])
 )
 LIMITS = st.none() | st.integers(1, 3)
+PADDINGS = st.sampled_from([None, 0, 7, "", "a"])
 
 
 @st.composite
@@ -57,12 +58,16 @@ def cases(draw):
     members = st.lists(st.sampled_from(["item", "seen", "tags", "hour", "price"]), min_size=2, max_size=3, unique=True)
     features = {
         "item": {"type": "id"} | draw(TABLES),
-        "seen": {"type": "history", "table": "item", "max_length": draw(LIMITS)},
-        "tags": {"type": "ids", "weights": "weights", "max_length": draw(LIMITS)} | draw(TABLES),
+        "seen": {"type": "history", "table": "item", "max_length": draw(LIMITS), "padding": draw(PADDINGS)},
+        "aligned": {"type": "history", "column": "seen", "padding": draw(PADDINGS)},
+        "tags": {"type": "ids", "weights": "weights", "max_length": draw(LIMITS), "padding": draw(PADDINGS)}
+        | draw(TABLES),
         "hour": {"type": "id", "encoding": "direct", "rows": 24},
         "price": {"type": "number", "buckets": draw(st.integers(2, 8))},
         "field": {"type": "number", "column": "price", "encoding": "field"},
+        "price_id": {"type": "id", "column": "price", "min_count": 1},
         "picture": {"type": "vector", "size": 2},
+        "pixel": {"type": "number", "column": "picture", "element": 1},
         "cross": {"type": "cross", "of": draw(members)} | draw(TABLES),
     }
     old, new = draw(st.lists(row, min_size=2, max_size=12)), draw(st.lists(row, max_size=5))
@@ -84,7 +89,7 @@ def assert_encodes_alike(features, table):
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     # A server feeds numbers as they are, infinities included.
-    raw = {name: table[features.column(name)].to_numpy() for name in features.numbers}
+    raw = {name: table[features.column(name)].to_numpy() for name in {"price", "field"} & {*features.numbers}}
     found = dict(zip(outputs, session.run(None, onnx_feeds(features, table) | raw)))
 
     wanted = features.encode(table.combine_chunks().to_batches()[0]).columns

@@ -1,8 +1,10 @@
 """The fitted feature transform as ONNX nodes. A test holds it to the very rows that `Features.encode` gives."""
 
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
+import pyarrow as pa
 from onnx import TensorProto
 
 from shardrec.models.inputs import MISSING_ROW, NUMBERS, RESERVED_ROWS, UNSEEN_ROW, weights_key
@@ -12,6 +14,7 @@ from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.keys import GOLDEN
 from shardrec.trainer.features.numbers import CLIP, NumberFit
 from shardrec.trainer.features.transform import Features
+from shardrec.trainer.features.vectors import LARGEST, VectorFit
 
 BATCH = "batch"
 
@@ -32,16 +35,14 @@ def encode(g: Graph, features: Features) -> Encoded:
     for name, spec in features.specs.items():
         if spec.type == "number":
             values = g.input(name, TensorProto.DOUBLE, [BATCH], "NaN is missing.")
-            missing = _missing(g, values)
+            fit, missing = features.numbers[name], _missing(g, values)
             if spec.bucketed:
-                encoded.rows[name] = g.Where(missing, MISSING_ROW, _bucket(g, features.numbers[name], values))
+                encoded.rows[name] = _held(g, fit.sole_row, g.Where(missing, MISSING_ROW, _bucket(g, fit, values)))
             if spec.encoding != "buckets":
-                numbers[name] = g.Unsqueeze(
-                    g.Where(missing, np.float32(0), _scale(g, features.numbers[name], values)), [1]
-                )
+                numbers[name] = g.Unsqueeze(g.Where(missing, np.float32(0), _scale(g, fit, values)), [1])
         elif spec.type == "vector":
             values = g.input(name, TensorProto.FLOAT, [BATCH, spec.size], "NaN is missing.")
-            numbers[name] = g.Where(g.Less(g.Abs(values), np.float32(1e30)), values, np.float32(0))
+            numbers[name] = _scale_vector(g, features.vectors[name], g.Cast(values, to=TensorProto.DOUBLE))
         elif spec.type in ("id", "ids", "history"):
             _read_ids(g, features, name, encoded)
     for name, spec in features.specs.items():
@@ -65,8 +66,25 @@ def _bucket(g: Graph, fit: NumberFit, values: Value) -> Value:
 
 def _scale(g: Graph, fit: NumberFit, values: Value) -> Value:
     if fit.log:
-        values = g.Mul(g.Sign(values), g.Log(g.Add(g.Abs(values), 1.0)))
-    return g.Cast(g.Clip(g.Div(g.Sub(values, fit.mean), fit.deviation), -CLIP, CLIP), to=TensorProto.FLOAT)
+        values = _squash(g, values)
+    return g.Cast(g.Clip(g.Div(g.Sub(values, fit.mean), fit.deviation), *fit.limits), to=TensorProto.FLOAT)
+
+
+def _scale_vector(g: Graph, fit: VectorFit, values: Value) -> Value:
+    scaled = g.Min(g.Max(values, fit.low), fit.high)
+    if any(fit.log):
+        scaled = g.Where(fit.log, _squash(g, scaled), scaled)
+    limit = CLIP if fit.centred else LARGEST
+    scaled = g.Clip(g.Div(g.Sub(scaled, fit.mean), fit.deviation), -limit, limit)
+    return g.Where(g.Less(g.Abs(values), LARGEST), g.Cast(scaled, to=TensorProto.FLOAT), fit.blank)
+
+
+def _squash(g: Graph, values: Value) -> Value:
+    return g.Mul(g.Sign(values), g.Log(g.Add(g.Abs(values), 1.0)))
+
+
+def _held(g: Graph, sole_row: int | None, rows: Value) -> Value:
+    return rows if sole_row is None else g.Expand(sole_row, g.Shape(rows))
 
 
 def _read_ids(g: Graph, features: Features, name: str, encoded: Encoded) -> None:
@@ -74,13 +92,19 @@ def _read_ids(g: Graph, features: Features, name: str, encoded: Encoded) -> None
     form = IdInput.of(space)
     size = BATCH if spec.type == "id" else f"{name}:items"
     ids = g.input(name, TensorProto.STRING if form.text else TensorProto.INT64, [size], f"{form.null} is missing.")
-    rows = _rows(g, space, form, ids)
+    rows = _held(g, space.sole_row, _rows(g, space, form, ids))
     if spec.type == "id":
         encoded.rows[name] = rows
         return
     lengths = g.input(f"{name}:lengths", TensorProto.INT64, [BATCH], "Items in each row's list.")
     weights = spec.weights and g.input(f"{name}:weights", TensorProto.FLOAT, [size], "A weight for each item.")
-    if limit := features.max_length(spec):
+    if padded := features.padded(name):
+        real = reduce(g.Or, (_is_real(g, features, other, padding) for other, padding in padded.items()))
+        before = g.Concat([0], g.CumSum(g.Cast(real, to=TensorProto.INT64), 0), axis=0)
+        lengths = g.Sub(g.Gather(before, g.CumSum(lengths, 0)), g.Gather(before, starts(g, lengths)))
+        rows, weights = g.Compress(rows, real, axis=0), weights and g.Compress(weights, real, axis=0)
+    limit = 0 if name in features.empty else features.max_length(spec)
+    if limit is not None:
         kept = g.Min(lengths, limit)
         owner, position = places(g, kept)
         last = g.Add(g.Gather(g.Sub(g.CumSum(lengths, 0), kept), owner), position)
@@ -88,6 +112,12 @@ def _read_ids(g: Graph, features: Features, name: str, encoded: Encoded) -> None
     encoded.rows[name], encoded.lengths[name] = rows, lengths
     if weights:
         encoded.dense[weights_key(name)] = weights
+
+
+def _is_real(g: Graph, features: Features, name: str, padding: int | str) -> Value:
+    """Which items of the input `name` are not its padding."""
+    form = IdInput.of(features.spaces[features.table(name)])
+    return g.Not(g.Equal(name, form.feed(name, pa.array([str(padding)]))))
 
 
 def _rows(g: Graph, space: IdSpace, form: IdInput, ids: Value) -> Value:

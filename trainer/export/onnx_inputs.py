@@ -82,12 +82,10 @@ def onnx_feeds(features: Features, data: Request) -> dict[str, np.ndarray]:
     feeds = {}
     for name, spec in features.specs.items():
         column = features.column(name)
-        if spec.type == "number":
-            feeds[name] = columns.numbers(column, batch[column])
-        elif spec.type == "vector":
-            feeds[name] = columns.vectors(column, batch[column], spec.size or 0)
+        if spec.type in ("number", "vector"):
+            feeds[name] = features.raw_numbers(name, batch)
         elif spec.type == "id":
-            feeds[name] = tables[features.table(name)].feed(column, batch[column])
+            feeds[name] = tables[features.table(name)].feed(column, features.single_ids(name, batch))
         elif spec.type in ("ids", "history"):
             items, feeds[f"{name}:lengths"] = columns.lists(column, batch[column])
             feeds[name] = tables[features.table(name)].feed(column, items)

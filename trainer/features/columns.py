@@ -76,6 +76,12 @@ def lists(column: str, array: pa.Array, keep_last: int | None = None) -> tuple[p
     return items.take(ranges(offsets_of(lengths)[1:] - kept, kept)), kept
 
 
+def filtered(column: str, array: pa.Array, kept: np.ndarray) -> pa.Array:
+    """The lists with only some of their items. `kept` has an entry for each item, end to end."""
+    items, lengths = lists(column, array)
+    return pa.LargeListArray.from_arrays(offsets_of(kept)[offsets_of(lengths)], items.filter(kept))
+
+
 def in_lists(error: BadValue, lengths: np.ndarray) -> BadValue:
     """The same error, pointing at the list that holds the item."""
     if error.row is not None:
@@ -92,15 +98,36 @@ def require_aligned(column: str, array: pa.Array, other: str, other_array: pa.Ar
 
 
 def vectors(column: str, array: pa.Array, size: int) -> np.ndarray:
-    """[rows, size] float32, with zeros for what is missing."""
+    """[rows, size] float32, with NaN for what is missing."""
     items, lengths = lists(column, array)
     wrong = np.flatnonzero((lengths != size) & (lengths != 0))
     if len(wrong):
         raise BadValue(column, f"holds {lengths[wrong[0]]} numbers", f"its vectors have {size}", int(wrong[0]))
     values = numbers(column, items)
-    result = np.zeros((len(lengths), size), np.float32)
-    result[lengths > 0] = np.where(np.abs(values) < 1e30, values, 0).reshape(-1, size)
+    values = np.where(np.abs(values) < 1e30, values, np.nan).astype(np.float32).reshape(-1, size)
+    if len(values) == len(lengths):
+        return values
+    result = np.full((len(lengths), size), np.nan, np.float32)
+    result[lengths > 0] = values
     return result
+
+
+def elements(column: str, array: pa.Array, position: int) -> np.ndarray:
+    """As `numbers`, for one position of each list. An empty list holds a missing number."""
+    items, lengths = lists(column, array)
+    short = np.flatnonzero((lengths <= position) & (lengths != 0))
+    if len(short):
+        rule = f"a feature reads its element {position}, counting from 0"
+        raise BadValue(column, f"holds {lengths[short[0]]} numbers", rule, int(short[0]))
+    return numbers(column, items.take(pa.array(offsets_of(lengths)[:-1] + position, mask=lengths == 0)))
+
+
+def whole_or_null(column: str, array: pa.Array) -> pa.Array:
+    """Nulls in place of the numbers that cannot be ids."""
+    if not (pa.types.is_floating(array.type) or pa.types.is_decimal(array.type)):
+        return array
+    values = numbers(column, array)
+    return pa.array(values, mask=~((values == np.rint(values)) & (np.abs(values) < 2**53)))
 
 
 def _require(column: str, array: pa.Array, good: np.ndarray, rule: str) -> None:

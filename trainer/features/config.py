@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from shardrec.models.options import Section
 
@@ -15,11 +15,11 @@ TABLE_KEYS = {"encoding", "rows", "min_count", "width", "start", "start_table", 
 
 _KEYS = {
     "id": {"column", "table", *TABLE_KEYS},
-    "ids": {"column", "table", "pooling", "weights", "max_length", *TABLE_KEYS},
-    "history": {"column", "table", "pooling", "history", "max_length", *TABLE_KEYS},
+    "ids": {"column", "table", "pooling", "weights", "max_length", "padding", *TABLE_KEYS},
+    "history": {"column", "table", "pooling", "history", "max_length", "padding", *TABLE_KEYS},
     "cross": {"of", "pooling", "encoding", "rows", "min_count"},
     "trees": {"of", "pooling", "trees", "leaves"},
-    "number": {"column", "encoding", "buckets"},
+    "number": {"column", "element", "encoding", "buckets"},
     "vector": {"column", "size"},
 }
 _ID_ENCODINGS = ("vocabulary", "hash", "direct", "zero_collision")
@@ -35,6 +35,8 @@ class Feature(Section):
     boosted trees give the row."""
     column: str | None = None
     """The column to read, if it is not the feature's name."""
+    element: NonNegativeInt | None = None
+    """For a number in a column of lists: its position there, from 0."""
     table: str | None = None
     """The table to use, if it is not the feature's own. Features that name one table share their ids."""
     encoding: Literal["vocabulary", "hash", "direct", "zero_collision", "both", "buckets", "scaled", "field"] | None = (
@@ -65,6 +67,8 @@ class Feature(Section):
     """Lists with one history name are aligned, and must be equally long in every row. The default is `history`."""
     max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
     """Keep only the last items of each list. A history keeps 100 by default."""
+    padding: int | str | None = None
+    """The value that fills lists to one length. It is dropped, with its weight and its place in aligned lists."""
     of: Annotated[list[str], Field(min_length=1)] | None = None
     """The features to cross: ids, lists of ids or bucketed numbers. For trees, the ids and numbers that they may
     split on; by default all."""

@@ -1,7 +1,10 @@
 """Counts a table's ids in bounded memory. Counters from different ranks merge to the same result as one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS, UNSEEN_ROW
 from shardrec.models.regulariser import COUNT_SLOTS
@@ -11,6 +14,8 @@ from shardrec.trainer.features.keys import GOLDEN, is_text, keys_of, mix
 
 MIN_COUNT = 2
 _SKETCH = 1 << 14
+_SHORT_TEXT = 64
+"""Counting keeps one byte more than this of each text, since most ids may be too rare to need theirs."""
 
 _Part = tuple[np.ndarray, np.ndarray, pa.Array]
 """Keys, their counts and their texts."""
@@ -55,7 +60,7 @@ class KeyCounter:
             keys_of(column, ids.dictionary_decode() if pa.types.is_dictionary(ids.type) else ids)  # Names the row.
             raise
         self.missing += len(ids) - int(counts.sum())
-        self._take((keys, counts, texts))
+        self._take((keys, counts, pc.binary_slice(texts, 0, _SHORT_TEXT + 1) if _long(texts).any() else texts))
 
     def merge(self, other: "KeyCounter") -> "KeyCounter":
         self.missing += other.missing
@@ -123,6 +128,43 @@ class KeyCounter:
             hashes = hashes[hashes < self.smallest[-1]]
         self.smallest = np.unique(np.concatenate([hashes, *known]))[:_SKETCH].copy()
         self.parts, self.waiting = [], 0
+
+
+class TextFinder:
+    """Finds the whole texts of a vocabulary's long ids, which counting cut short. It counts nothing."""
+
+    def __init__(self, space: IdSpace, first_new: int) -> None:
+        self.space = space
+        self.wanted = np.zeros(space.rows, bool)
+        if space.texts is not None:
+            self.wanted[RESERVED_ROWS + first_new :] = _long(space.texts[first_new:])
+        self.found: list[tuple[np.ndarray, pa.Array]] = []
+
+    def add(self, column: str, ids: pa.Array) -> None:
+        keys, _, texts = _tally(column, ids)
+        self._take(self.space.rows_of(keys), texts)
+
+    def merge(self, other: "TextFinder") -> "TextFinder":
+        for rows, texts in other.found:
+            self._take(rows, texts)
+        return self
+
+    def completed(self) -> IdSpace:
+        rows = np.concatenate([rows for rows, _ in self.found])
+        places = np.arange(self.space.size)
+        places[rows - RESERVED_ROWS] = self.space.size + np.arange(len(rows))
+        texts = pa.concat_arrays([self.space.texts, *(texts for _, texts in self.found)])
+        return replace(self.space, texts=texts.take(places))
+
+    def _take(self, rows: np.ndarray, texts: pa.Array) -> None:
+        new = np.flatnonzero(self.wanted[rows])
+        if len(new):
+            self.wanted[rows[new]] = False
+            self.found.append((rows[new], texts.take(new)))
+
+
+def _long(texts: pa.Array) -> np.ndarray:
+    return pc.binary_length(texts).fill_null(0).to_numpy() > _SHORT_TEXT
 
 
 def _hashes(keys: np.ndarray) -> np.ndarray:

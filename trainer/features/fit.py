@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,20 +11,23 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.models.errors import UserError
-from shardrec.models.inputs import LABEL, WEIGHT
+from shardrec.models.inputs import LABEL, MISSING_ROW, UNSEEN_ROW, WEIGHT
+from shardrec.models.regulariser import COUNT_SLOTS
 from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import BadValue, ParquetSource
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.config import Feature, table_owners
-from shardrec.trainer.features.counting import MIN_COUNT, KeyCounter, RowCounter, fold_counts
+from shardrec.trainer.features.counting import MIN_COUNT, KeyCounter, RowCounter, TextFinder, fold_counts
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.numbers import BUCKETS, NumberFit
 from shardrec.trainer.features.sample import SAMPLE_ROWS, own_span, sample_rows, sampled
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.features.trees import LEAVES, TREES, Trees, fit_trees
+from shardrec.trainer.features.vectors import VectorFit
 
+_VECTOR_VALUES = 4_000_000
 _TREE_ROWS = 500_000
 _TREE_VALUES = 30_000_000
 _MOST_HASHED_ROWS = 50_000_000
@@ -60,10 +63,13 @@ class _Scan:
     features: Features
     counters: dict[str, Any]
     numbers: Sequence[str]
+    """The numbers and vectors to sample."""
     target: Target | None
     position: int
     known: dict[str, IdSpace]
     samples: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    filled: set[str] = field(default_factory=set)
+    """The features that have held any id."""
     label_sums: np.ndarray = field(default_factory=lambda: np.zeros(5))
     """The weight, its products with the label and its square, and how many labels are -1 and 0."""
 
@@ -74,17 +80,20 @@ class _Scan:
         features = self.features
         for name in self.names():
             ids, lengths = features.raw_ids(name, batch)
+            if len(ids):
+                self.filled.add(name)
             try:
                 if known := self.known.get(features.table(name)):
                     ids = known.respelt(features.column(name), ids)
                 self.counters[features.table(name)].add(features.column(name), ids)
             except BadValue as error:
                 raise (error if lengths is None else columns.in_lists(error, lengths)) from None
-        chosen = sampled(self.position, batch.num_rows, SAMPLE_ROWS, int(features.statistics["rows"]))
+        sizes = {name: min(SAMPLE_ROWS, _VECTOR_VALUES // (features.specs[name].size or 1)) for name in self.numbers}
+        rows = int(features.statistics["rows"])
+        chosen = {size: sampled(self.position, batch.num_rows, size, rows) for size in set(sizes.values())}
         self.position += batch.num_rows
-        for name in self.numbers:
-            column = features.column(name)
-            self.samples.setdefault(name, []).append(columns.numbers(column, batch[column])[chosen])
+        for name, size in sizes.items():
+            self.samples.setdefault(name, []).append(features.raw_numbers(name, batch)[chosen[size]])
         if target := self.target:
             raw = columns.labels(target.label, batch[target.label], target.binary).astype(np.float64)
             labels = np.maximum(raw, 0) if target.binary else raw
@@ -104,9 +113,10 @@ def fit_features(
     min_count: int = MIN_COUNT,
     known: Features | None = None,
 ) -> Features:
-    """One pass, one more for crosses or for tables that turn out to need hashing, and two more for trees.
+    """One pass, one more for crosses, long ids or tables that turn out to need hashing, and two more for trees.
 
     What `known` has fitted is kept, and counted anew. Its vocabularies gain the data's new ids, unless they are frozen.
+    A feature that it never saw vary is fitted afresh.
     """
     known = known or Features({})
     features = Features(specs, statistics={"rows": data.rows}, trees=dict(known.trees))
@@ -114,17 +124,19 @@ def fit_features(
     owners = table_owners(specs)
     for table, owner in owners.items():
         if table in known.spaces and (owner.frozen or known.spaces[table].encoding != "vocabulary"):
-            features.spaces[table] = known.spaces[table]
+            features.spaces[table] = replace(known.spaces[table], sole_row=None)
         elif owner.rows:
             features.spaces[table] = IdSpace(owner.encoding, owner.rows)  # type: ignore[arg-type]
-    numbers = [name for name, spec in specs.items() if spec.type == "number"]
+    numbers = [name for name, spec in specs.items() if spec.type in ("number", "vector")]
     start, stop = own_span(data.rows, ranks)
     unmeasured = target
+    finders: dict[str, TextFinder] = {}
+    filled: set[str] = set()
 
     def ready(owner: Feature) -> bool:
         return all(member in features.numbers or features.table(member) in features.spaces for member in owner.of or ())
 
-    while numbers or unmeasured or owners.keys() - features.counts.keys():
+    while numbers or unmeasured or finders or owners.keys() - features.counts.keys():
         for name, owner in owners.items():
             if owner.type == "trees" and name not in features.spaces and ready(owner):
                 features.trees[name] = trees = _fit_trees(name, features, data, target, ranks)
@@ -136,27 +148,64 @@ def fit_features(
             for table, owner in owners.items()
             if table not in features.counts and ready(owner)
         }
-        scan = _Scan(features, counters, numbers, unmeasured, start, known.spaces)
+        scan = _Scan(features, counters | finders, numbers, unmeasured, start, known.spaces)
         wanted = features.columns([*scan.names(), *numbers]) + (unmeasured.columns() if unmeasured else [])
         for _ in ParquetSource(data, wanted, scan.add).read([(start, stop)]):
             pass
+        filled.update(*ranks.gather(scan.filled))
+        scan.counters.clear()
+        for table in list(finders):
+            features.spaces[table] = ranks.from_leader(ranks.merge(finders.pop(table), TextFinder.merge).completed)
         for table in list(counters):
+            first_new = known.spaces[table].size if table in known.spaces else 0
             least = owners[table].min_count or min_count
             merged = ranks.merge(counters.pop(table), lambda ours, theirs: ours.merge(theirs))
             space, counts = ranks.from_leader(partial(_settle, table, merged, least, known.spaces.get(table)))
             features.spaces[table] = space
+            if space.texts is not None and (finder := TextFinder(space, first_new)).wanted.any():
+                finders[table] = finder
             if counts is not None:
                 features.counts[table] = counts.astype(np.float32)
         for name in numbers:
-            sample = np.concatenate(ranks.gather(np.concatenate([np.zeros(0), *scan.samples.get(name, ())])))
-            fit = known.numbers.get(name) or NumberFit.of(sample, specs[name].buckets or BUCKETS)
-            share = np.full(len(sample), data.rows / max(len(sample), 1))
-            features.numbers[name] = fit
-            features.counts[name] = fold_counts(fit.bucket(sample), share, fit.rows).astype(np.float32)
+            sample = np.concatenate([part for parts in ranks.gather(scan.samples.pop(name, [])) for part in parts])
+            _fit_numbers(name, sample, features, known)
         if unmeasured:
             features.statistics |= _label_statistics(unmeasured, np.sum(ranks.gather(scan.label_sums), axis=0))
         numbers, unmeasured = [], None
+    _hold_constants(features, known, filled)
+    for table, counts in features.counts.items():
+        missing, rare, total = float(counts[MISSING_ROW]), float(counts[UNSEEN_ROW]), float(counts.sum())
+        features.reserved_shares[table] = (missing / max(total, 1), rare / max(total - missing, 1))
     return features
+
+
+def _fit_numbers(name: str, sample: np.ndarray, features: Features, known: Features) -> None:
+    spec = features.specs[name]
+    if spec.type == "vector":
+        vector = known.vectors.get(name)
+        features.vectors[name] = vector if vector and not vector.constant else VectorFit.of(sample)
+        return
+    fit = known.numbers.get(name)
+    if not fit or fit.constant:
+        fresh = NumberFit.of(sample, spec.buckets or BUCKETS)
+        if fit and fresh.constant and fresh != fit:  # The earlier data and this differ, or one of them is all null.
+            fresh = replace(fit, sole_row=None)
+        fit = fresh
+    share = np.full(len(sample), features.statistics["rows"] / max(len(sample), 1))
+    features.numbers[name] = fit
+    features.counts[name] = fold_counts(fit.bucket(sample), share, fit.rows).astype(np.float32)
+
+
+def _hold_constants(features: Features, known: Features, filled: set[str]) -> None:
+    """Makes the ids and lists that training never saw vary read the same ever after: no weight knows another value."""
+    readers = [name for name, spec in features.specs.items() if spec.reads_ids and not spec.of]
+    features.empty = [n for n in readers if n not in filled and (n not in known.specs or n in known.empty)]
+    for table in {features.table(name) for name in readers}:
+        space, used = features.spaces[table], np.flatnonzero(features.counts[table])
+        if len(used) != 1 or space.rows > COUNT_SLOTS or space.encoding == "zero_collision":
+            continue
+        if table not in known.spaces or known.spaces[table].sole_row == used[0]:
+            features.spaces[table] = replace(space, sole_row=int(used[0]))
 
 
 def _fit_trees(name: str, features: Features, data: Dataset, target: Target | None, ranks: Ranks) -> Trees:

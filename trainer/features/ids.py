@@ -26,6 +26,8 @@ class IdSpace:
     """A vocabulary's keys, in the order of their rows."""
     texts: pa.Array | None = None
     """The ids behind `keys`, as binary. Null, or None for all, where the id is the whole number in `keys`."""
+    sole_row: int | None = None
+    """The row of every id, and of null, if training used no other."""
 
     @property
     def rows(self) -> int:
@@ -43,6 +45,8 @@ class IdSpace:
             return self.rows_of(keys)
 
         rows = map_ids(column, array, to_rows)
+        if self.sole_row is not None:
+            return np.full_like(rows, self.sole_row)
         return rows if self.texts is None else find_as_text(rows, array, self.rows_of)
 
     def rows_of(self, keys: np.ndarray) -> np.ndarray:

@@ -65,6 +65,12 @@ def map_ids(column: str, array: pa.Array, to_rows: Callable[[np.ndarray, pa.Arra
     return rows
 
 
+def equal_to(column: str, array: pa.Array, value: int | str) -> np.ndarray:
+    """Which ids are `value`, however they are stored."""
+    key = keys_of(column, pa.array([str(value)]))[0][0]
+    return map_ids(column, array, lambda keys, _: keys == key)
+
+
 def keys_of(column: str, array: pa.Array) -> tuple[np.ndarray, pa.Array, np.ndarray | None]:
     """The int64 keys of the ids that are present, those ids as int64 or binary, and their mask if any is missing."""
     if isinstance(array, pa.ExtensionArray):

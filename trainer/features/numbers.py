@@ -1,5 +1,6 @@
 """What is fitted for a number: its scale and its quantile buckets."""
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +10,9 @@ from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS
 
 BUCKETS = 16
 CLIP = 8.0
+_LARGEST = 1e70
+_SUPPORT = 10
+"""Rows too few to teach a model anything about their values."""
 
 
 @dataclass(frozen=True)
@@ -19,21 +23,39 @@ class NumberFit:
     deviation: float
     edges: list[float]
     """Bucket i holds the values from edge i - 1 up to, but not including, edge i."""
+    low: float = -sys.float_info.max
+    high: float = sys.float_info.max
+    """A value beyond the range of the training data is read as its nearer end, so nothing is extrapolated."""
+    sole_row: int | None = None
+    """The bucket of every value, if training used no other."""
 
     @classmethod
     def of(cls, sample: np.ndarray, buckets: int) -> "NumberFit":
-        values = np.sort(np.clip(sample[~np.isnan(sample)], -1e70, 1e70))
-        if not len(values):
-            return cls(False, 0.0, 1.0, [])
+        low, high = supported(sample)
+        values = np.sort(np.clip(sample[~np.isnan(sample)], low, high))
+        if low == high:
+            sole_row = {0: MISSING_ROW, len(sample): RESERVED_ROWS}.get(len(values))
+            return cls(False, low, 1.0, [], low, high, sole_row)
         # An edge follows each quantile's value, so a value that fills several quantiles ends a bucket.
         quantiles = values[len(values) * np.arange(1, buckets) // buckets]
         after = np.unique(np.searchsorted(values, quantiles, side="right"))
         edges = values[after[after < len(values)]]
-        if not len(edges) and values[0] < values[-1]:
+        if not len(edges):
             edges = values[-1:]
-        log = bool(_kurtosis(values) > max(6.0, _kurtosis(_squash(values))))
-        scaled = _squash(values) if log else values
-        return cls(log, float(scaled.mean()), float(scaled.std()) or 1.0, edges.tolist())
+        log = bool(_kurtosis(values) > max(6.0, _kurtosis(squash(values))))
+        scaled = squash(values) if log else values
+        return cls(log, float(scaled.mean()), float(scaled.std()) or 1.0, edges.tolist(), low, high)
+
+    @property
+    def constant(self) -> bool:
+        return not self.edges
+
+    @cached_property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest scaled value."""
+        ends = squash(np.array([self.low, self.high])).tolist() if self.log else [self.low, self.high]
+        low, high = (min(max((end - self.mean) / self.deviation, -CLIP), CLIP) for end in ends)
+        return low, high
 
     @property
     def rows(self) -> int:
@@ -41,10 +63,12 @@ class NumberFit:
 
     def scale(self, values: np.ndarray) -> np.ndarray:
         """A missing number counts as the mean."""
-        scaled = ((_squash(values) if self.log else values) - self.mean) / self.deviation
-        return np.where(np.isnan(scaled), 0, np.clip(scaled, -CLIP, CLIP)).astype(np.float32)
+        scaled = ((squash(values) if self.log else values) - self.mean) / self.deviation
+        return np.where(np.isnan(scaled), 0, np.clip(scaled, *self.limits)).astype(np.float32)
 
     def bucket(self, values: np.ndarray) -> np.ndarray:
+        if self.sole_row is not None:
+            return np.full(len(values), self.sole_row, np.int32)
         if len(self.edges) < 128 and len(values) > 1024:  # Comparing with every edge beats a search's branches.
             found: np.ndarray = np.zeros(len(values), np.uint8)
             for edge in self.edges:
@@ -58,7 +82,18 @@ class NumberFit:
         return np.array(self.edges)
 
 
-def _squash(values: np.ndarray) -> np.ndarray:
+def supported(sample: np.ndarray) -> tuple[float, float]:
+    """The range of a sample without its few most extreme rows, which are at most one in a thousand at each end."""
+    values = sample[~np.isnan(sample)]
+    if not len(values):
+        return 0.0, 0.0
+    few = min(_SUPPORT, len(sample) // 1000)
+    ends = [few, len(values) - 1 - few] if len(values) > 2 * few else [len(values) // 2] * 2
+    low, high = np.clip(np.partition(values, ends)[ends], -_LARGEST, _LARGEST).tolist()
+    return low, high
+
+
+def squash(values: np.ndarray) -> np.ndarray:
     return np.copysign(np.log1p(np.abs(values)), values)
 
 

@@ -1,6 +1,7 @@
 """Fitted features on disk: `features.json`, and one Arrow file of vocabularies, counts and trees."""
 
 from dataclasses import asdict
+from typing import Any
 
 import pyarrow as pa
 
@@ -10,9 +11,10 @@ from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.numbers import NumberFit
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.features.trees import Splits, Trees
+from shardrec.trainer.features.vectors import VectorFit
 from shardrec.trainer.storage import Location
 
-FORMAT = 1
+FORMAT = 2
 
 
 def save_features(features: Features, folder: Location) -> None:
@@ -35,8 +37,14 @@ def save_features(features: Features, folder: Location) -> None:
         {
             "format": FORMAT,
             "features": {name: spec.model_dump(exclude_none=True) for name, spec in features.specs.items()},
-            "tables": {name: {"encoding": s.encoding, "size": s.size} for name, s in features.spaces.items()},
+            "tables": {
+                name: {"encoding": space.encoding, "size": space.size, "sole_row": space.sole_row}
+                for name, space in features.spaces.items()
+            },
             "numbers": {name: asdict(fit) for name, fit in features.numbers.items()},
+            "vectors": {name: asdict(fit) for name, fit in features.vectors.items()},
+            "empty": features.empty,
+            "reserved_shares": features.reserved_shares,
             "statistics": features.statistics,
             "trees": {
                 name: {"count": trees.count, "width": trees.width, "inputs": list(trees.splits)}
@@ -47,8 +55,10 @@ def save_features(features: Features, folder: Location) -> None:
 
 
 def load_features(folder: Location) -> Features:
-    stored = (folder / "features.json").read_versioned(FORMAT)
+    stored = (folder / "features.json").read_versioned(FORMAT, oldest=1)
     try:
+        if stored["format"] == 1:
+            stored = _from_format_1(stored)
         row = pa.ipc.open_file((folder / "tables.arrow").read()).read_all()
         row.validate(full=True)
         arrays = {name: row[name].chunk(0).values for name in row.column_names}
@@ -62,9 +72,19 @@ def load_features(folder: Location) -> Features:
             {name.removeprefix("counts/"): a.to_numpy() for name, a in arrays.items() if name.startswith("counts/")},
             stored["statistics"],
             {name: _trees(name, arrays, **trees) for name, trees in stored.get("trees", {}).items()},
+            {name: VectorFit(**fit) for name, fit in stored["vectors"].items()},
+            stored["empty"],
+            {table: (missing, rare) for table, (missing, rare) in stored["reserved_shares"].items()},
         )
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder}: the fitted features are damaged: {error}") from error
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """It passed vectors as they were. Its numbers and tables lack only keys whose defaults change nothing."""
+    sizes = {name: spec["size"] for name, spec in stored["features"].items() if spec["type"] == "vector"}
+    vectors = {name: asdict(VectorFit.unchanged(size)) for name, size in sizes.items()}
+    return stored | {"vectors": vectors, "empty": [], "reserved_shares": {}}
 
 
 def _trees(name: str, arrays: dict[str, pa.Array], count: int, width: int, inputs: list[str]) -> Trees:

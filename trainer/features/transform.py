@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,9 +16,10 @@ from shardrec.trainer.data.rows import Ragged, Rows, offsets_of, ranges
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.config import MAX_LIST_LENGTH, Feature, table_owners
 from shardrec.trainer.features.ids import IdSpace
-from shardrec.trainer.features.keys import GOLDEN, mix
+from shardrec.trainer.features.keys import GOLDEN, equal_to, mix
 from shardrec.trainer.features.numbers import NumberFit
 from shardrec.trainer.features.trees import Trees
+from shardrec.trainer.features.vectors import VectorFit
 
 HISTORY_LENGTH = 100
 
@@ -35,6 +37,12 @@ class Features:
     """Of the training data: "rows", and "label_mean" and "label_deviation" where there is a label."""
     trees: dict[str, Trees] = field(default_factory=dict)
     """By feature."""
+    vectors: dict[str, VectorFit] = field(default_factory=dict)
+    """By feature."""
+    empty: list[str] = field(default_factory=list)
+    """The lists that were empty in every training row. They are always read so."""
+    reserved_shares: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """By table: how much of training was missing, and how much of the rest was too rare for a row."""
 
     def table(self, name: str) -> str:
         return self.specs[name].table or name
@@ -50,9 +58,22 @@ class Features:
             found += self.columns(spec.of) if spec.of else [self.column(name), *filter(None, [spec.weights])]
         return list(dict.fromkeys(found))
 
+    def readings(self, names: Iterable[str]) -> list[str]:
+        """The given features, and the others that read the same values."""
+        read = {(self.column(name), self.specs[name].element) for name in names}
+        return [name for name, spec in self.specs.items() if (self.column(name), spec.element) in read]
+
     def is_list(self, name: str) -> bool:
         spec = self.specs[name]
         return spec.type in ("ids", "history", "trees") or any(map(self.is_list, spec.of or ()))
+
+    def is_constant(self, name: str) -> bool:
+        """Whether training never saw the feature vary, so that no value of it changes a score."""
+        if name in self.numbers:
+            return self.numbers[name].sole_row is not None
+        if name in self.vectors:
+            return self.vectors[name].constant
+        return name in self.empty or (not self.is_list(name) and self.spaces[self.table(name)].sole_row is not None)
 
     def longest(self, name: str) -> int | None:
         """The most ids that an example can have, or None for a list that nothing cuts."""
@@ -98,13 +119,13 @@ class Features:
         for name, spec in self.specs.items():
             column = self.column(name)
             if spec.type == "number":
-                values = columns.numbers(column, batch[column])
+                values = self.raw_numbers(name, batch)
                 if spec.bucketed:
                     encoded[name] = self.numbers[name].bucket(values)
                 if spec.encoding != "buckets":
                     dense[name] = self.numbers[name].scale(values)
             elif spec.type == "vector":
-                dense[name] = columns.vectors(column, batch[column], spec.size or 0)
+                dense[name] = self.vectors[name].scale(self.raw_numbers(name, batch))
             elif not spec.of:
                 encoded[name] = self.rows_of(name, batch)
             if history := _history(spec):
@@ -112,7 +133,7 @@ class Features:
                 columns.require_aligned(column, batch[column], first, batch[first])
             if spec.weights:
                 columns.require_aligned(spec.weights, batch[spec.weights], column, batch[column])
-                items, lengths = columns.lists(spec.weights, batch[spec.weights], spec.max_length)
+                items, lengths = self._items(name, spec.weights, batch)
                 try:
                     encoded[weights_key(name)] = Ragged.of(columns.weights(spec.weights, items), lengths)
                 except BadValue as error:
@@ -137,13 +158,35 @@ class Features:
             keys, lengths = cross_keys(name, [self.rows_of(member, batch) for member in spec.of])
             return pa.array(keys), lengths
         if spec.type == "id":
-            return batch[column], None
-        return columns.lists(column, batch[column], self.max_length(spec))
+            return self.single_ids(name, batch), None
+        return self._items(name, column, batch)
+
+    def single_ids(self, name: str, batch: pa.RecordBatch) -> pa.Array:
+        """A column that is also read as a number may hold fractions, which are missing as ids."""
+        column = self.column(name)
+        array = batch[column]
+        lenient = not pa.types.is_integer(array.type) and column in self._columns_of_numbers
+        return columns.whole_or_null(column, array) if lenient else array
+
+    def raw_numbers(self, name: str, batch: pa.RecordBatch) -> np.ndarray:
+        """A number's or a vector's values before they are scaled, with NaN for what is missing."""
+        spec, column = self.specs[name], self.column(name)
+        if spec.type == "vector":
+            return columns.vectors(column, batch[column], spec.size or 0)
+        if spec.element is not None:
+            return columns.elements(column, batch[column], spec.element)
+        return columns.numbers(column, batch[column])
+
+    def padded(self, name: str) -> dict[str, int | str]:
+        """The lists that show where this one is padded, with their padding: itself, or those aligned with it."""
+        history = _history(self.specs[name])
+        aligned = [other for other, spec in self.specs.items() if _history(spec) == history] if history else [name]
+        return {other: padding for other in aligned if (padding := self.specs[other].padding) is not None}
 
     def rows_of(self, name: str, batch: pa.RecordBatch) -> np.ndarray | Ragged:
         column = self.column(name)
         if self.specs[name].bucketed:
-            return self.numbers[name].bucket(columns.numbers(column, batch[column]))
+            return self.numbers[name].bucket(self.raw_numbers(name, batch))
         ids, lengths = self.raw_ids(name, batch)
         try:
             rows = self.spaces[self.table(name)].encode(column, ids)
@@ -160,9 +203,7 @@ class Features:
     def tree_inputs(self, names: Iterable[str], batch: pa.RecordBatch) -> dict[str, Any]:
         """Each number as it is, with NaN where it is missing, and each id's row."""
         return {
-            name: self.rows_of(name, batch)
-            if self.specs[name].reads_ids
-            else columns.numbers(self.column(name), batch[self.column(name)])
+            name: self.rows_of(name, batch) if self.specs[name].reads_ids else self.raw_numbers(name, batch)
             for name in names
         }
 
@@ -177,6 +218,28 @@ class Features:
             return spec.max_length
         limits = [s.max_length for s in self.specs.values() if s.max_length and _history(s) == _history(spec)]
         return min(limits, default=HISTORY_LENGTH)
+
+    def _items(self, name: str, column: str, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray]:
+        """What a list feature keeps of `column`, which holds its ids or their weights, and each list's length."""
+        array = batch[column]
+        if name in self.empty:
+            return pa.nulls(0), np.zeros_like(columns.list_lengths(column, array))
+        if padded := self.padded(name):
+            real = []
+            for other, padding in padded.items():
+                source = self.column(other)
+                columns.require_aligned(column, array, source, batch[source])
+                items, lengths = columns.lists(source, batch[source])
+                try:
+                    real.append(~equal_to(source, items, padding))
+                except BadValue as error:
+                    raise columns.in_lists(error, lengths) from None
+            array = columns.filtered(column, array, np.any(real, axis=0))
+        return columns.lists(column, array, self.max_length(self.specs[name]))
+
+    @cached_property
+    def _columns_of_numbers(self) -> set[str]:
+        return {self.column(name) for name, spec in self.specs.items() if spec.type == "number"}
 
     def _leaves(self, name: str, batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
         trees = self.trees[name]
