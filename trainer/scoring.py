@@ -23,6 +23,7 @@ from shardrec.trainer.data.rows import Rows, cut, offsets_of
 from shardrec.trainer.data.writer import require_unused, write_parts
 from shardrec.trainer.export.folder import MANIFEST, is_export
 from shardrec.trainer.export.scorer import MODEL_ROWS, Scored, Scorer, blank_rows
+from shardrec.trainer.features.coverage import report_unknown, sample_for
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.metrics.pointwise import Metrics
 from shardrec.trainer.run_folder import RunFolder
@@ -37,7 +38,9 @@ Predictor = tuple[Features, Model, Callable[[Source], Iterator[Scored]]]
 
 def evaluate(run: Path, data: Path | Sequence[Path]) -> Metrics:
     task, engine = load_run(run)
-    return task.evaluate(engine, addresses(data))
+    metrics = task.evaluate(engine, addresses(data))
+    _report_unknown(task.features, task.dataset(addresses(data)), task.ranks)
+    return metrics
 
 
 def predict(
@@ -65,6 +68,7 @@ def predict(
         return pa.record_batch([*(rows[KEPT + name] for name in keep), scores.cpu().numpy(), *weights], schema=schema)
 
     write_parts((columns(*scored) for scored in score(source)), schema, out, ranks)
+    _report_unknown(features, dataset, ranks)
     return dataset.rows
 
 
@@ -76,6 +80,10 @@ def source_keeping(keep: Sequence[str], dataset: Dataset, features: Features) ->
         return features.encode(batch).plus(kept(batch))
 
     return ParquetSource(dataset, [*features.columns(), *keep], encode, torch.get_num_threads())
+
+
+def _report_unknown(features: Features, data: Dataset, ranks: Ranks) -> None:
+    ranks.from_leader(lambda: report_unknown(features, sample_for(features, data), data.name))
 
 
 def _is_export_and_not_run(folder: RunFolder) -> bool:

@@ -25,6 +25,7 @@ from shardrec.trainer.export.description import Description
 from shardrec.trainer.export.fusion import fuse
 from shardrec.trainer.export.requests import Request, read_request, with_keys
 from shardrec.trainer.export.tables import MappedTables
+from shardrec.trainer.features.coverage import report_unknown
 from shardrec.trainer.features.store import load_features
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.storage import Location
@@ -32,6 +33,8 @@ from shardrec.trainer.storage import Location
 MODEL_ROWS = {"cpu": 2048, "cuda": 16_384}
 """Rows in one pass of the model."""
 ENCODE_ROWS = 65_536
+_CHECKED_ROWS = 1000
+"""The first request of so many rows is checked for unknown values. A short one may well be all new."""
 
 Scored = tuple[Rows, Tensor, dict[str, Tensor]]
 """Some rows, their scores, and the model's `Output.details`."""
@@ -59,6 +62,7 @@ class Scorer:
         simple = all(lookup.pooled and lookup.feature in single for lookup in self.model.lookups)
         self._gather = self.tables.side_by_side([each.table.name for each in self.model.lookups]) if simple else None
         self._id_columns = _columns_of_ids(self.features)
+        self._checked = False
         self._run(blank_rows(self.features))  # Builds the vocabularies' indexes now, and not in the first request.
 
     def score(self, data: Request, shared: Mapping[str, Any] | None = None) -> np.ndarray:
@@ -68,6 +72,10 @@ class Scorer:
         values that are the same in every row, such as the user and history for a list of candidates.
         """
         batches = read_request(data, self.columns, shared or {}, ENCODE_ROWS)
+        if not self._checked and batches and batches[0].num_rows >= _CHECKED_ROWS:
+            self._checked = True
+            own = [column for column in self.columns if column not in (shared or {})]
+            report_unknown(self.features, [batches[0].select(own).slice(0, _CHECKED_ROWS)], "The scored rows")
         chunks = self._encode(batches)
         ahead = len(batches) > 1 and (torch.get_num_threads() > 1 or self.device.type != "cpu")
         scores = [scores for _, scores, _ in self.score_encoded(prefetch(chunks, 2) if ahead else chunks)]

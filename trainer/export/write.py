@@ -10,6 +10,7 @@ from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.export import folder
 from shardrec.trainer.export.description import Description, Link
 from shardrec.trainer.export.tables import stored_bytes, write_tables
+from shardrec.trainer.features.coverage import used_rows
 from shardrec.trainer.features.store import save_features
 from shardrec.trainer.storage import Location
 from shardrec.trainer.trained import open_run, restore_model
@@ -49,7 +50,7 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], int8: bool 
         # A copy of each, because safetensors refuses the shared storage of tied weights.
         dense = {name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()}
         (draft / folder.DENSE).write_bytes(safetensors.torch.save(dense))
-        save_features(replace(task.features, counts={}), Location.of(draft / folder.FEATURES))
+        save_features(replace(task.features, counts=used_rows(task.features)), Location.of(draft / folder.FEATURES))
         write_tables(checkpoint, model.tables, draft / folder.TABLES, int8)
         if onnx:
             from shardrec.trainer.export.onnx_form import write_onnx
