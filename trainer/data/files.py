@@ -18,6 +18,8 @@ from shardrec.trainer.storage import Location
 
 _TEXT_DATA = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|data|dat|libfm)(\.(gz|zst|bz2))?$", re.IGNORECASE)
 _NOTES = re.compile(r"\.(txt|json)$", re.IGNORECASE)
+_DICTIONARY_BYTES = 32 << 20
+"""Arrow's dictionary grows to hold a whole row group's texts, so more than this of long ones are read plainly."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ def _read_footer(location: Location, size: int) -> DataFile:
         for i, path in enumerate(paths)
         if schema.field(path[0]).type in (pa.string(), pa.large_string())
         and not any("DELTA" in encoding for group in groups for encoding in group.column(i).encodings)
+        and all(g.column(i).total_uncompressed_size <= max(_DICTIONARY_BYTES, 32 * g.num_rows) for g in groups)
     )
     partition = {
         unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
