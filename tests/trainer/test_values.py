@@ -211,4 +211,6 @@ def test_inference_tells_ids_from_counts(tmp_path):
         **dict.fromkeys(["count", "rescaled", "price"], "number"),
         **dict.fromkeys(["shuffled", "sparse", "uniform", "shop_id", "from_pandas", "flag"], "id"),
         **{"image": "vector", "tags": "ids", "hist_uniform": "history"},
+        **dict.fromkeys(["count:id", "rescaled:id"], "id"),
+        **dict.fromkeys(["shuffled:number", "sparse:number", "from_pandas:number"], "number"),
     }

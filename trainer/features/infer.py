@@ -2,7 +2,7 @@
 
 import logging
 import re
-from itertools import accumulate
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
@@ -11,23 +11,29 @@ import pyarrow.compute as pc
 from shardrec.models.errors import UserError, nearest
 from shardrec.trainer.config import DataConfig
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.reader import ParquetSource
-from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.reader import BadValue
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.config import MAX_FEATURES, Feature, check_features
-from shardrec.trainer.features.keys import is_text
+from shardrec.trainer.features.padding import point_out_padding
+from shardrec.trainer.features.peek import peek
+from shardrec.trainer.features.readings import HISTORY_WORDS, LATER_TIMES, Readings, plain_type, readings_of
 from shardrec.trainer.features.transform import Features
-
-_SAMPLE_VALUES = 4_000_000
-_SAMPLE_ROWS = 65_536
-_SAMPLE_PLACES = 8
-_HISTORY_WORDS = r"(hist|history|histories|seq|sequence|last|past|prev|recent|clicked|viewed)"
 
 log = logging.getLogger(__name__)
 
 
-def choose_features(given: dict[str, Feature], config: DataConfig, data: Dataset) -> dict[str, Feature]:
-    """The given features, those inferred if the config asks, and its crosses, with each vector's size filled in."""
+def choose_features(
+    given: dict[str, Feature],
+    config: DataConfig,
+    data: Dataset,
+    ids: Collection[str | None] = (),
+    named: Collection[str] = (),
+) -> dict[str, Feature]:
+    """The given features, those inferred if the config asks, and its crosses, with each vector's size filled in.
+
+    A column may give several features, which then name it in `column`. Those in `ids` are known to hold no numbers, and
+    those in `named` must give a feature of their own name.
+    """
     for name in config.ignore:
         if name not in data.types:
             raise UserError(f'data.ignore: there is no column "{name}".{nearest(name, data.types)}')
@@ -42,25 +48,56 @@ def choose_features(given: dict[str, Feature], config: DataConfig, data: Dataset
     left_out = {name: why for name in free if (why := _unusable(name, data))}
     free = [name for name in free if name not in left_out]
     unsized = [name for name, spec in given.items() if spec.type == "vector" and not spec.size]
-    sample = _sample(data, free + plain.columns(unsized))
+    wanted = free + plain.columns(unsized)
+    labelled = bool(free) and all(config.label in file.schema.names for file in data.files)
+    batches = peek(data, [*wanted, config.label] if labelled else wanted)
+    sample = {column: [batch[column] for batch in batches] for column in wanted}
 
     specs = dict(given)
     for name in unsized:
         column = plain.column(name)
         size = int(max(columns.list_lengths(column, part).max() for part in sample[column]))
         specs[name] = given[name].model_copy(update={"size": max(size, 1)})
+    labels = np.concatenate([np.zeros(0), *(_labels(config.label, batch) for batch in batches)])
+    second: dict[str, Readings] = {}
     for name in free:
-        if isinstance(choice := _choose(name, sample[name]), str):
+        if isinstance(choice := readings_of(name, sample[name], data.rows, labels), str):
             left_out[name] = choice
+        elif name in ids and any(spec.type == "id" for readings in choice for spec in readings.values()):
+            specs[name] = Feature(type="id")
+        elif name in named and "" not in choice[0]:
+            specs[name] = Feature(type="vector", size=len(choice[0]))
         else:
-            specs[name] = choice
+            _add(specs, name, choice[0], data)
+            second[name] = choice[1]
     _find_histories(specs, {name: sample[name] for name in free if name in specs})
+    shared = {key for name, spec in specs.items() if spec.table for key in (name, spec.table)}
+    for name, readings in second.items():
+        if name not in shared and len(specs) + len(readings) <= MAX_FEATURES:
+            _add(specs, name, readings, data)
     for members in config.crosses:
         specs.setdefault("_x_".join(members), Feature(type="cross", of=members))
     for name, why in left_out.items():
         log.info(f'Column "{name}" is left out: {why}.')
     _check(specs, data)
+    point_out_padding(specs, data)
     return specs
+
+
+def _labels(column: str, batch: pa.RecordBatch) -> np.ndarray:
+    """NaN where they cannot be read. Fitting says why."""
+    try:
+        return columns.numbers(column, batch[column])
+    except (BadValue, KeyError):
+        return np.full(batch.num_rows, np.nan)
+
+
+def _add(specs: dict[str, Feature], column: str, readings: Readings, data: Dataset) -> None:
+    for suffix, spec in readings.items():
+        name = column + suffix
+        while suffix and (name in specs or name in data.types):
+            name += "_"
+        specs[name] = spec.model_copy(update={"column": column}) if suffix else spec
 
 
 def _check(specs: dict[str, Feature], data: Dataset) -> None:
@@ -86,94 +123,19 @@ def _unusable(name: str, data: Dataset) -> str | None:
         data.require([name])
     if all(name in file.partition for file in data.files) and len({f.partition[name] for f in data.files}) == 1:
         return "it comes from the path, and is the same in every file"
-    item = _plain_type(kind.value_type if columns.is_list(kind) else kind)
+    item = plain_type(kind.value_type if columns.is_list(kind) else kind)
     if pa.types.is_temporal(item):
-        return "later data holds other times; name it under `features` to use it"
+        return LATER_TIMES
     if pa.types.is_null(item):
         return "it holds only nulls"
     return f"its type is {kind}" if pa.types.is_nested(item) else None
-
-
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    if isinstance(kind, pa.BaseExtensionType):
-        return kind.storage_type
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
-
-
-def _sample(data: Dataset, names: list[str]) -> dict[str, list[pa.Array]]:
-    """The first rows of a few row groups, spread over the data."""
-    if not names:
-        return {}
-    source = ParquetSource(data, names, lambda batch: Rows({name: batch[name] for name in names}, batch.num_rows))
-    rows = int(max(64, min(_SAMPLE_ROWS, _SAMPLE_VALUES // data.values_per_row(names))))
-    starts = [0, *accumulate(file.groups[index] for file, index in source.groups)]
-    places = sorted({starts[i * (len(starts) - 1) // _SAMPLE_PLACES] for i in range(_SAMPLE_PLACES)})
-    spans = [(a, min(b, a + rows // len(places))) for a, b in zip(places, [*places[1:], data.rows])]
-    chunks = list(source.read([(0, data.rows)] if data.rows <= rows else spans))
-    return {name: [chunk[name] for chunk in chunks] for name in names}
-
-
-def _choose(name: str, parts: list[pa.Array]) -> Feature | str:
-    """A feature for the column, or the reason to leave it out."""
-    if not any(columns.is_list(part.type) for part in parts):
-        return Feature(type="id" if _holds_ids(name, parts) else "number")
-    lengths = np.concatenate([columns.list_lengths(name, part) for part in parts])
-    items = [part.flatten() for part in parts if columns.is_list(part.type)]
-    sizes = np.unique(lengths[lengths > 0])
-    fractional = any(pa.types.is_floating(part.type) for part in items)
-    if fractional and len(sizes) == 1 and not columns.is_named_like_an_id(name):
-        return Feature(type="vector", size=int(sizes[0]))
-    if fractional and not _whole(np.concatenate([columns.numbers(name, part) for part in items])):
-        return "it holds lists of numbers of different lengths"
-    return Feature(type="ids")
-
-
-def _whole(values: np.ndarray) -> bool:
-    values = values[~np.isnan(values)]
-    return bool(np.all((values == np.rint(values)) & (np.abs(values) < 2**53)))
-
-
-def _holds_ids(name: str, parts: list[pa.Array]) -> bool:
-    if any(is_text(_plain_type(part.type)) or pa.types.is_dictionary(part.type) for part in parts):
-        return True
-    values = np.concatenate([columns.numbers(name, part) for part in parts])
-    floating = [pa.types.is_floating(p.type) or (pa.types.is_decimal(p.type) and p.type.scale > 0) for p in parts]
-    if columns.is_named_like_an_id(name) and (not any(floating) or _whole(values)):
-        return True
-    if all(floating):
-        # pandas stores integers as floats once one is missing. Ids of that kind show by their uneven frequencies.
-        return _whole(values) and bool(np.isnan(values).any()) and _uneven(_histogram(values)[1])
-    return (not any(floating) or _whole(values)) and not _looks_like_counts(values)
-
-
-def _histogram(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return np.unique(values[~np.isnan(values)], return_counts=True)
-
-
-def _looks_like_counts(values: np.ndarray) -> bool:
-    """Counts and amounts crowd at the low end of a thinly used range, and neighbouring values are about as common."""
-    distinct, counts = _histogram(values)
-    if len(distinct) <= 32 or distinct[-1] >= 2**32:
-        return False
-    span = distinct[-1] - distinct[0] + 1
-    crowded = np.nanmedian(values) - distinct[0] < span / 6
-    return bool(crowded and len(distinct) < 0.85 * span and not _uneven(counts))
-
-
-def _uneven(counts: np.ndarray) -> bool:
-    """Whether the commoner values stand out from the two next to them by far more than chance allows."""
-    if len(counts) <= 32:
-        return False
-    common = np.argsort(-counts, kind="stable")[: max(32, min(200, len(counts) // 4))]
-    excess = counts[common] - (counts.take(common - 1, mode="clip") + counts.take(common + 1, mode="clip")) / 2
-    return bool(np.mean((excess > 3 * np.sqrt(counts[common])) & (excess > counts[common] / 3)) > 0.4)
 
 
 def _find_histories(specs: dict[str, Feature], sample: dict[str, list[pa.Array]]) -> None:
     """A list named like `hist_item` or `item_history` is a history of `item`. Lists of equal lengths are aligned."""
     histories: dict[bytes, str] = {}
     for name, parts in sample.items():
-        match = re.fullmatch(rf"{_HISTORY_WORDS}_(?P<a>.+)|(?P<b>.+)_{_HISTORY_WORDS}", name, re.IGNORECASE)
+        match = re.fullmatch(rf"{HISTORY_WORDS}_(?P<a>.+)|(?P<b>.+)_{HISTORY_WORDS}", name, re.IGNORECASE)
         if specs[name].type != "ids" or not match:
             continue
         stem = match["a"] or match["b"]
@@ -190,14 +152,16 @@ def describe_features(features: Features) -> str:
     pad = max(map(len, features.specs))
     lines = [f"Features: {len(features.specs)}"]
     for name, spec in features.specs.items():
-        if spec.type == "number":
+        if features.is_constant(name):
+            detail = "the same in all training rows, so it has no effect"
+        elif spec.type == "number":
             fit = features.numbers[name]
             ways = [f"{len(fit.edges) + 1} buckets"] if spec.bucketed else []
             detail = " and ".join(
                 ways + (["log-scaled" if fit.log else "scaled"] if spec.encoding != "buckets" else [])
             )
         elif spec.type == "vector":
-            detail = f"{spec.size} numbers"
+            detail = f"{spec.size} numbers" + (", each scaled" if features.vectors[name].centred else "")
         else:
             space = features.spaces[features.table(name)]
             detail = f"{space.encoding} of {space.size:,}" + (f', in the table "{spec.table}"' if spec.table else "")

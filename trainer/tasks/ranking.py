@@ -33,7 +33,7 @@ from shardrec.trainer.metrics.pointwise import BinaryMetrics, Metrics, Regressio
 from shardrec.trainer.progress import Diverged
 from shardrec.trainer.tasks.item_features import Dependence, dependences
 from shardrec.trainer.tasks.label_leaks import label_leaks
-from shardrec.trainer.tasks.ranking_features import ranking_features
+from shardrec.trainer.tasks.ranking_features import pruned, ranking_features
 from shardrec.trainer.tasks.task import Task
 
 GROUP = "@group"
@@ -78,6 +78,8 @@ class RankingTask(Task):
             next_day.remember(self.features, known)
             return
         self.features = self.fit_features(self.ranks.from_leader(lambda: ranking_features(config, data)), data, target)
+        valid = self.dataset(config.data.valid) if config.data.valid else None
+        self.features = pruned(self.features, config, valid, self.ranks)
         statistics = self.features.statistics
         if target:
             self._name_label_leaks(data)
@@ -154,7 +156,7 @@ class RankingTask(Task):
             raise UserError(f'negatives.item_features: there is no feature "{name}".{nearest(name, plain)}')
         others = self._given_item_features()
         if others is None:
-            others = [name for name, found in self._dependences.items() if found.of_item]
+            others = features.readings(name for name, found in self._dependences.items() if found.of_item)
         names = [name for name in plain if features.column(name) == item or name in others]
         if not names:
             raise UserError(f'negatives.item: no feature describes "{item}", so a negative would equal its positive.')
@@ -219,7 +221,9 @@ class RankingTask(Task):
 
     def _given_item_features(self) -> list[str] | None:
         given, options = self.config.negatives.item_features, self.config.model
-        return options.item if given is None and isinstance(options, PairOptions) else given
+        if given is not None:
+            return self.features.readings(name for name in given if name in self.features.specs)
+        return options.item if isinstance(options, PairOptions) else None
 
     @cached_property
     def _dependences(self) -> dict[str, Dependence]:

@@ -4,11 +4,15 @@ import logging
 
 from shardrec.models.errors import UserError, nearest
 from shardrec.models.interaction.collaborative_catalog import LEAVES, LeavesOptions, PairOptions
+from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.config import Config
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.config import Feature
+from shardrec.trainer.features.coverage import report_unknown, sample_for
 from shardrec.trainer.features.infer import choose_features
+from shardrec.trainer.features.prune import useless, without
+from shardrec.trainer.features.transform import Features
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +29,26 @@ def ranking_features(config: Config, data: Dataset) -> dict[str, Feature]:
     if isinstance(options, PairOptions):
         specs = _pair_features(config, options, given, data)
     else:
-        specs = choose_features(given, config.data, data)
+        specs = choose_features(given, config.data, data, _id_columns(config), config.negatives.item_features or ())
     for name in trees.keys() & specs.keys():
         raise UserError(f'features: "{name}" names both trees and a column. Read the column under another name.')
     specs |= {name: _with_inputs(name, spec, specs) for name, spec in trees.items()}
     return _only(options.user + options.item, specs) if isinstance(options, PairOptions) else specs
+
+
+def pruned(features: Features, config: Config, valid: Dataset | None, ranks: Ranks) -> Features:
+    """Without the inferred features that turn out to be of no use. Warns of the others that `valid` hardly knows."""
+    named = [*config.model.user, *config.model.item] if isinstance(config.model, PairOptions) else []
+    settings = config.negatives
+    kept = [*config.features, *named, *filter(None, [settings.user, settings.item]), *(settings.item_features or ())]
+    features = without(features, ranks.from_leader(lambda: useless(features, kept, valid)))
+    if valid:
+        ranks.from_leader(lambda: report_unknown(features, sample_for(features, valid), valid.name))
+    return features
+
+
+def _id_columns(config: Config) -> list[str | None]:
+    return [config.data.group, config.negatives.user, config.negatives.item]
 
 
 def _pair_features(
@@ -48,7 +67,9 @@ def _pair_features(
                 named[name] = Feature(type="id")
     wanted = {*options.user, *options.item, *(member for members in config.data.crosses for member in members)}
     ignore = [*config.data.ignore, *(name for name in data.types if name not in wanted)]
-    return choose_features(named | given, config.data.model_copy(update={"infer": True, "ignore": ignore}), data)
+    choice = config.data.model_copy(update={"infer": True, "ignore": ignore})
+    specs = choose_features(named | given, choice, data, named=wanted)
+    return {name: spec for name, spec in specs.items() if name in given or not spec.column}  # One reading of each.
 
 
 def _only(names: list[str], specs: dict[str, Feature]) -> dict[str, Feature]:

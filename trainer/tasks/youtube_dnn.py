@@ -199,7 +199,8 @@ class YouTubeTask(RetrievalTask[YouTubeOptions]):
         infer = len(given) == 1 if config.data.infer is None else config.data.infer
         ignore = [*config.data.ignore, *filter(None, [time])]
         choice = config.data.model_copy(update={"infer": infer, "ignore": ignore})
-        specs = self.ranks.from_leader(lambda: choose_features(given, choice, data))
+        user, query = self.options.user, self.options.query
+        specs = self.ranks.from_leader(lambda: choose_features(given, choice, data, [user], query))
         inferred = [name for name, spec in specs.items() if name not in given and not spec.of]
         return query_features(specs, inferred, self.options, data, self._label(data), self.ranks)
 

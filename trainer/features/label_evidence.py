@@ -1,0 +1,63 @@
+"""Asks the labels whether a second reading of a column would add anything.
+
+Neighbouring values of a number have about the same mean label, and neighbouring ids do not. A needless reading costs
+time and some accuracy, so it is spared where the sample is large enough to show that it is needless.
+"""
+
+import numpy as np
+
+from shardrec.trainer.features.numbers import BUCKETS, NumberFit
+
+_ENOUGH_EVENTS = 1000
+_FULL_WEIGHT = 50
+"""Rows beyond which a value counts no more, so that the commonest few do not decide alone."""
+_SIGNIFICANT = 3
+"""In standard deviations."""
+
+
+def may_have_steps(values: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether single values may say more about the label than their buckets do. Both arrays have NaN for missing."""
+    if not _enough(values, labels):
+        return True
+    values, labels = _present(values, labels)
+    distinct, counts, means = _group_means(values, labels)
+    fit = NumberFit.of(values, BUCKETS)
+    buckets, of_rows = fit.bucket(distinct), fit.bucket(values)
+    sizes = np.maximum(1, np.bincount(of_rows))
+    variances = np.bincount(of_rows, labels**2) / sizes - (np.bincount(of_rows, labels) / sizes) ** 2
+    # Disjoint pairs of neighbours within a bucket, each against the variance of the labels there.
+    left = np.arange(0, len(distinct) - 1, 2)
+    left = left[(buckets[left] == buckets[left + 1]) & (variances[buckets[left]] > 0)]
+    rows = 1 / (1 / counts[left] + 1 / counts[left + 1])
+    chi_squares = rows * (means[left] - means[left + 1]) ** 2 / variances[buckets[left]]
+    weights = np.minimum(rows, _FULL_WEIGHT)
+    return bool((weights * (chi_squares - 1)).sum() > _SIGNIFICANT * np.sqrt(2 * (weights**2).sum()))
+
+
+def may_have_trend(values: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the mean labels of nearby values may be more alike than those of any two values."""
+    if not _enough(values, labels):
+        return True
+    _, counts, means = _group_means(*_present(values, labels))
+    weights = np.minimum(counts, _FULL_WEIGHT)
+    effects = np.sqrt(weights) * (means - np.average(means, weights=weights))
+    groups = np.array_split(effects, max(2, min(BUCKETS, len(effects) // 8)))
+    chi_square = sum(group.sum() ** 2 / ((group**2).sum() or 1) for group in groups)
+    return bool(chi_square - len(groups) > _SIGNIFICANT * np.sqrt(2 * len(groups)))
+
+
+def _enough(values: np.ndarray, labels: np.ndarray) -> bool:
+    """Events are the rows whose label is not the usual one: clicks, as a rule."""
+    _, labels = _present(values, labels)
+    return bool(len(labels) and np.count_nonzero(labels != np.sort(labels)[len(labels) // 2]) >= _ENOUGH_EVENTS)
+
+
+def _present(values: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    present = ~np.isnan(values) & ~np.isnan(labels)
+    return values[present], labels[present]
+
+
+def _group_means(values: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct values in order, their counts, and their mean labels."""
+    distinct, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return distinct, counts, np.bincount(places, labels) / counts

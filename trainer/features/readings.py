@@ -1,0 +1,163 @@
+"""The ways to read one column, from its name and a sample of its values.
+
+Values cannot tell ids that are numbered by frequency from counts, nor evenly used ids from durations. So whole numbers
+get both readings, unless the labels show one to be needless. The guess from the values decides which comes first, and
+how often a value must occur to have a table row.
+"""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardrec.trainer.features import columns, times
+from shardrec.trainer.features.config import Feature
+from shardrec.trainer.features.keys import is_text
+from shardrec.trainer.features.label_evidence import may_have_steps, may_have_trend
+from shardrec.trainer.features.vectors import SHORT, is_embedding
+
+HISTORY_WORDS = r"(hist|history|histories|seq|sequence|last|past|prev|recent|clicked|viewed)"
+LATER_TIMES = "later data holds other times; name it under `features` to use it"
+
+_FEW_VALUES = 32
+_LONG_TEXT = 100
+_COMMON = 10
+"""Rows that a value of a likely number needs for a table row of its own. Fewer share a value by chance."""
+_ENTITY = re.compile(r"(user|item)s?", re.IGNORECASE)
+_HISTORY = re.compile(rf"{HISTORY_WORDS}_.+|.+_{HISTORY_WORDS}", re.IGNORECASE)
+_OCCASION = re.compile(
+    r"(.*[_\W])?(request|req|session|impression|pageview|auction|trace|transaction)[_\W]?(id|uuid|guid|key)",
+    re.IGNORECASE,
+)
+
+Readings = dict[str, Feature]
+"""By the suffix that each adds to the column's name."""
+
+
+def readings_of(name: str, parts: list[pa.Array], rows: int, labels: np.ndarray) -> tuple[Readings, Readings] | str:
+    """The likelier reading of a column, and the other if the sample cannot tell. Or why it has none.
+
+    `rows` counts all the data. `labels` go with the sample, and are NaN where there are none.
+    """
+    if any(columns.is_list(part.type) for part in parts):
+        return _of_lists(name, parts)
+    if _OCCASION.fullmatch(name):
+        return (
+            "its name marks it as the id of one occasion, which never comes again; name it under `features` to use it"
+        )
+    if any(is_text(plain_type(part.type)) or pa.types.is_dictionary(part.type) for part in parts):
+        return _unusable_text(parts) or ({"": Feature(type="id")}, {})
+    return _of_numbers(name, parts, rows, labels)
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.storage_type
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _unusable_text(parts: list[pa.Array]) -> str | None:
+    textual = [part for part in parts if is_text(plain_type(part.type)) and not isinstance(part, pa.ExtensionArray)]
+    if not textual:
+        return None
+    # The first part tells enough of most columns, and the others need not be decoded.
+    first = textual[0].cast(pa.large_binary()).drop_null()
+    long = len(first) and first.nbytes > _LONG_TEXT * len(first)
+    if len(first) and not long and not times.is_text_of_times(first):
+        return None
+    texts = pa.chunked_array([part.cast(pa.large_binary()) for part in textual]).drop_null()
+    if long:
+        unique = len(texts) >= 1000 and pc.count_distinct(texts).as_py() > 0.99 * len(texts)
+        return "it holds long texts that hardly ever repeat" if unique else None
+    return LATER_TIMES if times.is_text_of_times(texts) else None
+
+
+def _of_numbers(name: str, parts: list[pa.Array], rows: int, labels: np.ndarray) -> tuple[Readings, Readings] | str:
+    sample = np.concatenate([columns.numbers(name, part) for part in parts])
+    values = sample[~np.isnan(sample)]
+    floating = any(map(_is_floating, parts))
+    as_id, as_number = Feature(type="id"), Feature(type="number")
+    as_buckets = Feature(type="number", encoding="buckets")
+    whole = not floating or _whole(values)
+    if whole and _names_ids(name):
+        return {"": as_id}, {}
+    # The last bucket stands for all later times. In a short log it knows one hour or weekday, and misleads.
+    if (years := times.years_spanned(name, values)) is not None:
+        return LATER_TIMES if years < 1 else ({"": as_buckets}, {})
+    if times.only_rises(values):  # Perhaps a counter, all of whose later values would be scaled to one extreme.
+        as_number = as_buckets
+    distinct, counts = np.unique(values, return_counts=True)
+    if not whole or (floating and len(distinct) <= 2):
+        return {"": as_number}, {}
+    if len(distinct) <= _FEW_VALUES:  # A table can learn anything of so few. Later floats may be fractions, though.
+        return ({"": as_number}, {":id": as_id}) if floating else ({"": as_id}, {})
+    if np.abs(distinct).max() >= 2**53:
+        return {"": as_id}, {}
+    uneven = _uneven(counts)
+    if not uneven and (_crowded(values, distinct) or _repeats(counts, rows) < 2):
+        common = Feature(type="id", min_count=_COMMON)
+        return {"": as_number}, {":id": common} if may_have_steps(sample, labels) else {}
+    return {"": as_id}, {":number": as_buckets if uneven else as_number} if may_have_trend(sample, labels) else {}
+
+
+def _of_lists(name: str, parts: list[pa.Array]) -> tuple[Readings, Readings] | str:
+    lists = [part for part in parts if columns.is_list(part.type)]
+    lengths = np.concatenate([columns.list_lengths(name, part) for part in parts])
+    sizes = np.unique(lengths[lengths > 0])
+    items = [part.flatten() for part in lists]
+    floating = any(pa.types.is_floating(part.type) for part in items)
+    as_ids = {"": Feature(type="ids")}
+    if not floating and not all(pa.types.is_integer(part.type) for part in items):
+        return as_ids, {}
+    values = np.concatenate([columns.numbers(name, part) for part in items])
+    whole = not floating or _whole(values)
+    if len(sizes) != 1:
+        return (as_ids, {}) if whole else "it holds lists of numbers of different lengths"
+    if whole and _names_ids(name):
+        return as_ids, {}
+    size = int(sizes[0])
+    sample = values.reshape(-1, size)
+    as_numbers = {f"[{element}]": Feature(type="number", element=element) for element in range(size)}
+    signed = np.mean(values < -1) > 0.1
+    if whole and not signed and (not floating or _HISTORY.fullmatch(name)):
+        return as_ids, as_numbers if size <= SHORT and _unlike_elements(sample) else {}
+    return {"": Feature(type="vector", size=size)} if size > SHORT or is_embedding(sample) else as_numbers, {}
+
+
+def _names_ids(name: str) -> bool:
+    return columns.is_named_like_an_id(name) or bool(_ENTITY.fullmatch(name))
+
+
+def _is_floating(array: pa.Array) -> bool:
+    return pa.types.is_floating(array.type) or (pa.types.is_decimal(array.type) and array.type.scale > 0)
+
+
+def _whole(values: np.ndarray) -> bool:
+    values = values[~np.isnan(values)]
+    return bool(np.all((values == np.rint(values)) & (np.abs(values) < 2**53)))
+
+
+def _crowded(values: np.ndarray, distinct: np.ndarray) -> bool:
+    """Counts and amounts crowd at the low end of a thinly used range."""
+    span = distinct[-1] - distinct[0] + 1
+    return bool(np.median(values) - distinct[0] < span / 6 and len(distinct) < 0.85 * span)
+
+
+def _repeats(counts: np.ndarray, rows: int) -> float:
+    """How many other rows of all the data share a row's value, on average."""
+    sampled = counts.sum()
+    return float((counts * (counts - 1.0)).sum() / sampled * rows / sampled)
+
+
+def _uneven(counts: np.ndarray) -> bool:
+    """Whether the commoner values stand out from the two next to them by far more than chance allows."""
+    common = np.argsort(-counts, kind="stable")[: max(32, min(200, len(counts) // 4))]
+    excess = counts[common] - (counts.take(common - 1, mode="clip") + counts.take(common + 1, mode="clip")) / 2
+    return bool(np.mean((excess > 3 * np.sqrt(counts[common])) & (excess > counts[common] / 3)) > 0.4)
+
+
+def _unlike_elements(sample: np.ndarray) -> bool:
+    """Whether the positions hold values of different sizes. In a list of ids they are alike, but for the padding."""
+    medians = [np.median(found) for element in sample.T if len(found := element[element > 0]) >= len(sample) / 20]
+    return len(medians) > 1 and max(medians) > 2 * min(medians)
