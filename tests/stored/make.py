@@ -21,7 +21,7 @@ FEATURES = {
     "user": "id",
     "item": "id",
     "seen": {"type": "history", "table": "item", "max_length": 2},
-    "tags": {"type": "ids", "weights": "tag_weights", "padding": "a"},
+    "tags": {"type": "ids", "weights": "tag_weights", "padding": 0},
     "device": {"type": "id", "encoding": "hash", "rows": 11},
     "hour": {"type": "id", "encoding": "direct", "rows": 24},
     "price": {"type": "number", "buckets": 4},
