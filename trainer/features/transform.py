@@ -223,7 +223,7 @@ class Features:
         """What a list feature keeps of `column`, which holds its ids or their weights, and each list's length."""
         array = batch[column]
         if name in self.empty:
-            return pa.nulls(0), np.zeros_like(columns.list_lengths(column, array))
+            return pa.nulls(0), np.zeros(len(array), np.int64)
         if padded := self.padded(name):
             real = []
             for other, padding in padded.items():
