@@ -12,8 +12,6 @@ from shardrec.trainer.data.rows import Rows
 _VALUES = 4_000_000
 _ROWS = 65_536
 _PLACES = 8
-_BATCH_ROWS = 2048
-"""Long texts make a batch large, and the footers do not tell of them."""
 
 
 def peek(data: Dataset, names: Sequence[str], most_rows: int = _ROWS) -> list[pa.RecordBatch]:
@@ -21,7 +19,6 @@ def peek(data: Dataset, names: Sequence[str], most_rows: int = _ROWS) -> list[pa
     if not names:
         return []
     source = ParquetSource(data, names, lambda batch: Rows({"": _own_copy(batch)}, batch.num_rows))
-    source.window = min(source.window, 4 * _BATCH_ROWS)
     rows = int(max(64, min(most_rows, _VALUES // data.values_per_row(names))))
     starts = [0, *accumulate(file.groups[index] for file, index in source.groups)]
     places = sorted({starts[i * (len(starts) - 1) // _PLACES] for i in range(_PLACES)})
@@ -30,11 +27,5 @@ def peek(data: Dataset, names: Sequence[str], most_rows: int = _ROWS) -> list[pa
 
 
 def _own_copy(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """A batch's dictionaries hold the values of all the earlier batches of its row group too."""
-
-    def trimmed(array: pa.Array) -> pa.Array:
-        if not pa.types.is_dictionary(array.type):
-            return array
-        return array.dictionary_decode().dictionary_encode()
-
-    return pa.record_batch(list(map(trimmed, batch.columns)), batch.schema.names)
+    """A slice would keep all of the reader's batch in memory."""
+    return pa.record_batch([pa.concat_arrays([array]) for array in batch.columns], batch.schema.names)
