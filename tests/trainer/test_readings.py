@@ -152,7 +152,7 @@ def test_an_id_that_never_comes_again_is_left_out(tmp_path, caplog):
     assert list(fitted(tmp_path, train).specs) == ["user", "item", "token", "age"]
     assert list(fitted(tmp_path, train, valid).specs) == ["user", "item"]
     assert '"token" is left out: 100% of its values in data.valid are unseen' in caplog.text
-    assert list(fitted(tmp_path, train, train).specs) == ["user", "item", "token", "age"]
+    assert list(fitted(tmp_path, train, train[::3]).specs) == ["user", "item", "token", "age"]
     assert "token" in fitted(tmp_path, train, valid, features={"token": "id"}, data__infer=True).specs
     assert 'column "token" is unseen in 100% of its ids' in caplog.text
 
