@@ -48,8 +48,10 @@ def test_ids_numbered_by_frequency_get_a_table(tmp_path, random, values):
 
 
 def test_both_readings_are_given_unless_the_labels_tell(tmp_path, random):
-    counts, codes = random.lognormal(2, 1.5, ROWS).astype(int), random.integers(300, size=ROWS)
-    table = click_log(ROWS, effect=0.3 * np.log1p(counts) + np.sin(codes**2.0), visits=counts, city=codes)
+    counts, codes = random.lognormal(3, 1.5, ROWS).astype(int), random.integers(300, size=ROWS)
+    table = click_log(
+        ROWS, effect=0.3 * np.log1p(counts) + 2 * (counts == 0) + np.sin(codes**2.0), visits=counts, city=codes
+    )
     features = fitted(tmp_path, table)
     assert (readings(features, "visits"), readings(features, "city")) == (["number"], ["id"])
     rare_clicks = fitted(tmp_path, click_log(ROWS, effect=-4, visits=counts, city=codes))

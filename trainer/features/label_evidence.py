@@ -27,6 +27,7 @@ def may_have_steps(values: np.ndarray, labels: np.ndarray) -> bool:
     variances = np.bincount(of_rows, labels**2) / sizes - (np.bincount(of_rows, labels) / sizes) ** 2
     # Disjoint pairs of neighbours within a bucket, each against the variance of the labels there.
     left = np.arange(0, len(distinct) - 1, 2)
+    left = left[distinct[left] * distinct[left + 1] != 0]  # A step between none and some is usual in a count.
     left = left[(buckets[left] == buckets[left + 1]) & (variances[buckets[left]] > 0)]
     rows = 1 / (1 / counts[left] + 1 / counts[left + 1])
     chi_squares = rows * (means[left] - means[left + 1]) ** 2 / variances[buckets[left]]
