@@ -5,6 +5,8 @@ import pyarrow as pa
 import pytest
 
 from shardrec.models.inputs import weights_key
+from shardrec.trainer.config_file import load_config
+from shardrec.trainer.features.config import Feature
 from tests.support.logs import click_log, encoded, fitted
 
 RANDOM = np.random.default_rng(0)
@@ -44,6 +46,12 @@ def test_padding_is_pointed_out(tmp_path, caplog, value, left):
     caplog.clear()
     fitted(tmp_path, table, features={"hist_item": {"type": "ids", "padding": value}})
     assert "padded" not in caplog.text
+
+
+@pytest.mark.parametrize(("written", "value"), [("0", 0), ("0", "0"), ("-1", -1), ('""', "")])
+def test_padding_is_the_same_from_the_command_line_and_from_python(written, value):
+    config = load_config(f"features.tags={{type: ids, padding: {written}}}")
+    assert config.features["tags"] == Feature(type="ids", padding=value)
 
 
 def test_a_common_id_is_not_taken_for_padding(tmp_path, caplog):

@@ -114,10 +114,10 @@ def _read_ids(g: Graph, features: Features, name: str, encoded: Encoded) -> None
         encoded.dense[weights_key(name)] = weights
 
 
-def _is_real(g: Graph, features: Features, name: str, padding: int | str) -> Value:
+def _is_real(g: Graph, features: Features, name: str, padding: str) -> Value:
     """Which items of the input `name` are not its padding."""
     form = IdInput.of(features.spaces[features.table(name)])
-    return g.Not(g.Equal(name, form.feed(name, pa.array([str(padding)]))))
+    return g.Not(g.Equal(name, form.feed(name, pa.array([padding]))))
 
 
 def _rows(g: Graph, space: IdSpace, form: IdInput, ids: Value) -> Value:

@@ -67,7 +67,7 @@ class Feature(Section):
     """Lists with one history name are aligned, and must be equally long in every row. The default is `history`."""
     max_length: Annotated[int, Field(ge=1, le=MAX_LIST_LENGTH)] | None = None
     """Keep only the last items of each list. A history keeps 100 by default."""
-    padding: int | str | None = None
+    padding: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     """The value that fills lists to one length. It is dropped, with its weight and its place in aligned lists."""
     of: Annotated[list[str], Field(min_length=1)] | None = None
     """The features to cross: ids, lists of ids or bucketed numbers. For trees, the ids and numbers that they may

@@ -65,9 +65,9 @@ def map_ids(column: str, array: pa.Array, to_rows: Callable[[np.ndarray, pa.Arra
     return rows
 
 
-def equal_to(column: str, array: pa.Array, value: int | str) -> np.ndarray:
+def equal_to(column: str, array: pa.Array, value: str) -> np.ndarray:
     """Which ids are `value`, however they are stored."""
-    key = keys_of(column, pa.array([str(value)]))[0][0]
+    key = keys_of(column, pa.array([value]))[0][0]
     return map_ids(column, array, lambda keys, _: keys == key)
 
 

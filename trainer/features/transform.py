@@ -177,7 +177,7 @@ class Features:
             return columns.elements(column, batch[column], spec.element)
         return columns.numbers(column, batch[column])
 
-    def padded(self, name: str) -> dict[str, int | str]:
+    def padded(self, name: str) -> dict[str, str]:
         """The lists that show where this one is padded, with their padding: itself, or those aligned with it."""
         history = _history(self.specs[name])
         aligned = [other for other, spec in self.specs.items() if _history(spec) == history] if history else [name]

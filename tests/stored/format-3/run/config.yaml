@@ -12,7 +12,7 @@ features:
   user: {type: id}
   item: {type: id}
   seen: {type: history, table: item, max_length: 2}
-  tags: {type: ids, weights: tag_weights, padding: 0}
+  tags: {type: ids, weights: tag_weights, padding: '0'}
   device: {type: id, encoding: hash, rows: 11}
   hour: {type: id, encoding: direct, rows: 24}
   price: {type: number, buckets: 4}
