@@ -26,7 +26,7 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	CUDA_VISIBLE_DEVICES= "$(BIN)/pytest" -q -n 2 --dist worksteal
 
-# The oldest matched set, with every other package as pinned.
+# The oldest matched set, with every other package as pinned. It brings Triton, whose interpreter runs our kernels.
 $(OLDEST)/.installed: pyproject.toml requirements/pinned.txt
 	$(PYTHON) -m venv "$(OLDEST)"
 	sed 's/^torch==.*/torch==2.11.0/' requirements/pinned.txt >"$(OLDEST)/requirements.txt"
@@ -35,7 +35,7 @@ $(OLDEST)/.installed: pyproject.toml requirements/pinned.txt
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	CUDA_VISIBLE_DEVICES= "$(OLDEST)/bin/pytest" -q -n 2 --dist worksteal tests/sharding
+	CUDA_VISIBLE_DEVICES= "$(OLDEST)/bin/pytest" -q -n 2 --dist worksteal -m 'not system' tests/sharding tests/gpu/test_layers.py
 
 test-system: $(INSTALLED)
 	CUDA_VISIBLE_DEVICES= "$(BIN)/pytest" -q -m system

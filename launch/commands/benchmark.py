@@ -96,6 +96,8 @@ def _describe(report: dict[str, Any]) -> str:
         f"  not counted: {report['setup_seconds']:.1f} s of set-up, "
         f"{report.get('warmup_seconds', 0):.1f} s of warm-up and compilation",
     ]
+    if rate := report["all_to_all_bytes_per_second"]:
+        lines.append(f"  all-to-all at the start: {rate / 1e9:,.2f} GB/s from each rank")
     if "split" in report:
         lines.append("  step " + ", ".join(f"{name} {ms:.1f} ms" for name, ms in report["step_ms"].items()))
         lines.append(

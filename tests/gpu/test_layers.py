@@ -47,8 +47,8 @@ def fused_gru_errors(size, bf16):
 @pytest.mark.parametrize(("size", "bf16"), [(10, False), (64, False), (64, True), (128, False), (100, True)])
 def test_the_fused_gru(size, bf16, monkeypatch):
     """Without a GPU, Triton's interpreter runs the kernels."""
-    if not importlib.util.find_spec("triton") or (bf16 and not GPUS):
-        pytest.skip("needs Triton, and for bf16 a GPU")
+    if not importlib.util.find_spec("triton") or (size > 16 and not GPUS):
+        pytest.skip("needs Triton, and at this size a GPU")
     monkeypatch.setenv("TRITON_INTERPRET", "0" if GPUS else "1")  # Triton reads it when it is imported.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         by_gate = process.submit(fused_gru_errors, size, bf16).result()

@@ -73,7 +73,7 @@ def test_bench_sweeps_and_accounts_for_the_whole_step(clicks, tmp_path):
         assert all(report["split"][phase] > 0 for phase in ("lookup", "dense", "table_update", "optimizer"))
         assert report["split"]["id_exchange"] == 0
     (report,) = bench(load_config(), ranks=[2], batch_sizes=[32], steps=2, workload=small)
-    assert all(share > 0 for share in report["split"].values())
+    assert all(share > 0 for share in report["split"].values()) and report["all_to_all_bytes_per_second"] > 0
 
     own = make_config(clicks / "train", tmp_path / "untouched")
     assert [next(bench(own, part=part, steps=3))["part"] for part in ("reader", "dense")] == ["reader", "dense"]

@@ -149,6 +149,7 @@ def measure(
         "hardware": hardware.describe_device(ranks.device),
         "precision": "bf16" if network.bf16 else "fp32",
         "compiled": network.compiled,
+        "all_to_all_bytes_per_second": ranks.all_to_all_rate,
         "setup_seconds": time.perf_counter() - start,
     }
     if part == "reader":

@@ -193,7 +193,7 @@ class _Cursor:
         self.batches: Iterator[pa.RecordBatch] = iter(())
         self.batch = pa.record_batch({})
         self.batch_start = 0
-        self.coming: dict[int, Future[list[pa.RecordBatch]]] = {}
+        self.coming: dict[int, Future[tuple[pa.RecordBatch, ...]]] = {}
 
     def read(self, start: int, stop: int, end: int) -> Iterator[Future[Rows]]:
         """Later ranges will go on from this one as far as `end`."""
@@ -216,7 +216,7 @@ class _Cursor:
     def _open(self, number: int, end: int) -> None:
         decoded, decode = self.coming.get(number), self.source.decode
         self.coming = {
-            later: self.coming.get(later) or self.pools.decoders.submit(list, decode(*self.groups[later]))
+            later: self.coming.get(later) or self.pools.decoders.submit(tuple, decode(*self.groups[later]))
             for later in range(number + 1, min(number + 1 + self.ahead, len(self.groups)))
             if self.starts[later] < end and _is_small(*self.groups[later])
         }
