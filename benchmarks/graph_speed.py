@@ -16,7 +16,7 @@ import torch
 import typer
 
 from benchmarks.peer_process import peer_process
-from shardrec.sharding.backends import fbgemm_fault
+from shardrec.sharding.fbgemm import fbgemm_fault
 from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.config_file import load_config
 from shardrec.trainer.data.rows import Rows

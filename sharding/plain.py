@@ -151,7 +151,6 @@ class PlainEngine(Engine):
         for name, start in stack.starts.items() if self.gradients else ():
             weights = self.weights[name]
             own = (rows >= start) & (rows < start + len(weights))
-            weights.grad = torch.sparse_coo_tensor(
-                rows[own][None] - start, grad[own], weights.shape, check_invariants=True
-            )
+            with torch.sparse.check_sparse_tensor_invariants():
+                weights.grad = torch.sparse_coo_tensor(rows[own][None] - start, grad[own], weights.shape)
         stack.update(rows, grad, self.lr, self.steps)

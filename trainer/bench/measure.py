@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from shardrec.sharding.backends import fbgemm_fault, require_fbgemm
 from shardrec.sharding.batch import Batch
+from shardrec.sharding.fbgemm import fbgemm_fault, require_fbgemm
 from shardrec.sharding.plain import look_up
 from shardrec.sharding.ranks import join
 from shardrec.trainer import defaults, hardware
