@@ -29,6 +29,8 @@ WINDOW_ROWS = 1 << 18
 WINDOW_VALUES = 1 << 24
 _WHOLE_GROUP_BYTES = 32 << 20
 _FOOTER_BYTES = 8 << 20
+_MOST_ENCODING_THREADS = 8
+"""Each NumPy call hands over Python's lock. On 16 cores, 16 threads encode a third less than 8. Decoding uses all."""
 _THREADS_FOR_A_WINDOW = 3
 """About how many it keeps busy, from decoding to shuffling. More threads get more windows at once."""
 
@@ -88,11 +90,12 @@ class ParquetSource:
 
     def read(self, spans: Sequence[Span], seed: Seed | None = None) -> Iterator[Rows]:
         """With several threads, later chunks are decoded, encoded and shuffled while earlier ones are."""
-        with workers(self.threads) as pool, workers(self.threads) as decoders:
+        threads = min(self.threads, _MOST_ENCODING_THREADS)
+        with workers(threads) as pool, workers(self.threads) as decoders:
             pools = _Pools(pool, decoders)
             coming = self._in_order(spans, pools) if seed is None else self._shuffled(spans, seed, pools)
-            ahead = self.threads * (self.shuffle.lanes if seed is None else 1) // _THREADS_FOR_A_WINDOW
-            for chunk in prefetch(coming, ahead) if ahead and self.threads > 1 else coming:
+            ahead = threads * (self.shuffle.lanes if seed is None else 1) // _THREADS_FOR_A_WINDOW
+            for chunk in prefetch(coming, ahead) if ahead and threads > 1 else coming:
                 yield chunk.result()
 
     def _in_order(self, spans: Sequence[Span], pools: "_Pools") -> Iterator[Future[Rows]]:
