@@ -12,10 +12,12 @@ features:
   user: {type: id}
   item: {type: id}
   seen: {type: history, table: item, max_length: 2}
-  tags: {type: ids, weights: tag_weights}
+  tags: {type: ids, weights: tag_weights, padding: '0'}
   device: {type: id, encoding: hash, rows: 11}
   hour: {type: id, encoding: direct, rows: 24}
   price: {type: number, buckets: 4}
+  picture: {type: vector, size: 3}
+  pixel: {type: number, column: picture, element: 1}
   pair: {type: cross, encoding: hash, rows: 13, of: [user, price]}
   leaves: {type: trees, of: [item, price], trees: 2, leaves: 2}
 model:
@@ -31,7 +33,7 @@ tables:
   backend: auto
   optimizer: rowwise_adagrad
   lr: 0.2
-  regularisation: 0.011
+  regularisation: 0.009
   dtype: fp32
   placement: {}
   host_memory: []
