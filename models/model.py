@@ -31,11 +31,6 @@ class Model(nn.Module):
     """The lists whose rows the model can take with `Inputs.padded`."""
 
     @property
-    def built_in(self) -> bool:
-        """A user's subclass may keep state in Python, or read the rows in ways of its own."""
-        return type(self).__module__.startswith("shardrec.")
-
-    @property
     def tables(self) -> list[Table]:
         return list({lookup.table.name: lookup.table for lookup in self.lookups}.values())
 
@@ -56,3 +51,8 @@ class Model(nn.Module):
                 "It must return a tensor, or an Output that holds one."
             )
         return output
+
+
+def is_built_in(module: nn.Module) -> bool:
+    """False for a user's subclass too, which may keep state in Python, or read the rows in ways of its own."""
+    return type(module).__module__.startswith("shardrec.")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardrec.models.inputs import Inputs
+from shardrec.models.model import is_built_in
 from shardrec.models.network import Network, Result
 from shardrec.sharding.step_buffers import StepBuffers, fixed_shapes, looked_up
 
@@ -30,7 +31,7 @@ class DenseStep:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.lists = network.model.paddable if network.model.built_in else frozenset()
+        self.lists = network.model.paddable if is_built_in(network.model) else frozenset()
         self.reset()
 
     def reset(self) -> None:

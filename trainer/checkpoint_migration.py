@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardrec.models.model import is_built_in
 from shardrec.trainer.data.listing import natural_key
 
 _SHUFFLE = {"lanes": 4, "window_rows": 1 << 18, "window_values": 1 << 24}
@@ -53,7 +54,7 @@ def migrate_dense(stored: dict[str, Tensor], model: nn.Module) -> dict[str, Tens
 
 def parameter_order(names: Collection[str], model: nn.Module) -> list[str]:
     """The trained parameters among a stored state dict's `names`. `model` is asked only about a user's own classes."""
-    users = {} if _is_built_in(model) else dict(model.named_modules(remove_duplicate=False))
+    users = {} if is_built_in(model) else dict(model.named_modules(remove_duplicate=False))
     present = model.state_dict() if users else {}
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     paths = [
@@ -79,13 +80,9 @@ def _walk(place: list[str], paths: Sequence[list[str]], users: dict[str, nn.Modu
 def _in_order(siblings: Collection[str], module: nn.Module | None) -> list[str]:
     """What a user's module no longer has, it inherited from a built-in one, so that came first."""
     own = []
-    if module is not None and not _is_built_in(module):
+    if module is not None and not is_built_in(module):
         registered = [*module.named_parameters(recurse=False), *module.named_children()]
         own = [name for name, _ in registered if name in siblings]
     rest = set(siblings) - set(own)
     known = next((order for order in _SIBLINGS if rest <= set(order)), None)
     return sorted(rest, key=known.index if known else natural_key) + own
-
-
-def _is_built_in(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("shardrec.")

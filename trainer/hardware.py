@@ -13,6 +13,7 @@ import torch
 from shardrec.models.errors import UserError
 from shardrec.models.layers.mlp import Linear
 from shardrec.models.layers.pairs import Tiled
+from shardrec.models.model import is_built_in
 from shardrec.models.network import Network
 from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.config import TrainConfig
@@ -20,7 +21,7 @@ from shardrec.trainer.config import TrainConfig
 _COMPILE_AFTER = {"cpu": 30_000_000, "cuda": 100_000_000}
 """Examples on each rank after which a compilation has repaid its time."""
 _COMPILE_LISTS_AFTER = 20_000
-"""Steps after which it has on a GPU, where the gain is the launches that the host is spared."""
+"""Steps after which it has on a GPU, for a model with lists."""
 
 
 def use_cores(ranks: Ranks, threads: int | None = None) -> int:
@@ -84,12 +85,12 @@ def _replays(network: Network, config: TrainConfig, device: torch.device) -> boo
     if config.cuda_graph and (waits or device.type != "cuda"):
         raise UserError("train.cuda_graph needs a GPU, and a model whose step never waits for it.")
     if config.cuda_graph is None:
-        return device.type == "cuda" and not waits and network.model.built_in
+        return device.type == "cuda" and not waits and is_built_in(network.model)
     return config.cuda_graph
 
 
 def _repays_compiling(network: Network, device: torch.device, steps: int, examples: int) -> bool:
-    """`examples` is one rank's. Lists give each step other shapes, which no CUDA graph can replay."""
+    """`examples` is one rank's. Lists give each step other shapes, and are compiled only on a GPU."""
     lists = not all(lookup.pooled for lookup in network.model.lookups)
     if device.type == "cuda":
         return examples >= _COMPILE_AFTER["cuda"] or (lists and steps >= _COMPILE_LISTS_AFTER)

@@ -16,8 +16,7 @@ from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.data.deal import Span
 from shardrec.trainer.data.reader import Seed, Source
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.features.keys import mix
-from shardrec.trainer.features.sample import own_rows, own_span
+from shardrec.trainer.features.sample import own_rows, own_span, position_hashes
 
 
 @dataclass
@@ -40,7 +39,7 @@ class WeightedSample:
         for rows in own_rows(source, ranks):
             weights = rows[WEIGHT].astype(np.float64)
             chances = np.minimum(1, wanted * weights / total)
-            chosen = np.flatnonzero(mix(np.arange(position + 1, position + 1 + len(rows))) / 2.0**64 < chances)
+            chosen = np.flatnonzero(position_hashes(position, len(rows)) / 2.0**64 < chances)
             mine.append(rows.take(chosen).plus({WEIGHT: (weights[chosen] / chances[chosen]).astype(np.float32)}))
             labels += float(weights @ rows[LABEL])
             position += len(rows)

@@ -13,8 +13,9 @@ from shardrec.models.inputs import RESERVED_ROWS
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.ranks import Ranks
 from shardrec.sharding.shards import WEIGHTS
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.reader import BadValue, ParquetSource
+from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.earlier_run import EarlierRun
 from shardrec.trainer.features import columns

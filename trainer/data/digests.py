@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.config import MAX_LIST_LENGTH
-from shardrec.trainer.features.keys import map_ids, mix
+from shardrec.trainer.features.keys import hashed_ids
 
 NULL = 0
 
@@ -21,4 +21,4 @@ def digests(column: str, array: pa.Array) -> np.ndarray:
         array = array.dictionary_decode()
     if pa.types.is_floating(array.type) or pa.types.is_decimal(array.type):
         array = array.cast(pa.float64(), safe=False).view(pa.int64())
-    return map_ids(column, array, lambda keys, _: mix(~keys ^ 1 << 62).view(np.int64))
+    return hashed_ids(column, array)

@@ -8,9 +8,10 @@ import pyarrow as pa
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, NUMBERS, WEIGHT, weights_key
 from shardrec.sharding.ranks import Ranks
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.pairs import MAX_PAIRS, PairFilter, pair_keys
-from shardrec.trainer.data.reader import BadValue, Source
+from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.reservoir import COUNT, PRIORITY, Reservoir, prioritised, run_starts
 from shardrec.trainer.data.rows import Ragged, Rows, values_of
 from shardrec.trainer.features.counting import fold_counts

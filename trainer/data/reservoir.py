@@ -11,7 +11,7 @@ from shardrec.sharding.ranks import Ranks
 from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features.keys import mix
-from shardrec.trainer.features.sample import own_rows, own_span
+from shardrec.trainer.features.sample import own_rows, own_span, position_hashes
 
 PRIORITY = "@priority"
 """A hash of the row's position. A key keeps its rows of the lowest."""
@@ -30,7 +30,7 @@ def prioritised(source: Source, ranks: Ranks) -> Iterator[Rows]:
     """This rank's rows, as a reservoir takes them."""
     position, _ = own_span(source.rows, ranks)
     for rows in own_rows(source, ranks):
-        yield rows.plus({PRIORITY: mix(np.arange(len(rows)) + position + 1), COUNT: np.ones(len(rows))})
+        yield rows.plus({PRIORITY: position_hashes(position, len(rows)), COUNT: np.ones(len(rows))})
         position += len(rows)
 
 

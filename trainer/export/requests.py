@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.models.errors import UserError, nearest
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.frames import Frame, is_frame, table_of
-from shardrec.trainer.data.reader import BadValue
 from shardrec.trainer.features.keys import keys_of
 
 _SHORT_ROWS = 1024

@@ -16,9 +16,9 @@ from shardrec.models.inputs import Inputs
 from shardrec.models.model import Model
 from shardrec.sharding.batch import Batch, id_order
 from shardrec.sharding.plain import look_up
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.prefetch import prefetch
-from shardrec.trainer.data.reader import BadValue
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.export import folder
 from shardrec.trainer.export.description import Description

@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardrec.trainer.data.reader import BadValue
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.retyped import as_lists, is_list
 from shardrec.trainer.data.rows import offsets_of, ranges
 from shardrec.trainer.features.config import MAX_LIST_LENGTH
+from shardrec.trainer.features.keys import can_be_ids
 
 _ID_NAME = re.compile(r"(^|[_\W])(id|ID|Id|uid|key|code|sku|zip)s?$|[a-z](Id|ID)s?$")
 
@@ -127,7 +128,7 @@ def whole_or_null(column: str, array: pa.Array) -> pa.Array:
     if not (pa.types.is_floating(array.type) or pa.types.is_decimal(array.type)):
         return array
     values = numbers(column, array)
-    return pa.array(values, mask=~((values == np.rint(values)) & (np.abs(values) < 2**53)))
+    return pa.array(values, mask=~can_be_ids(values))
 
 
 def _require(column: str, array: pa.Array, good: np.ndarray, rule: str) -> None:

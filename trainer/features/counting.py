@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS, UNSEEN_ROW
 from shardrec.models.regulariser import COUNT_SLOTS
-from shardrec.trainer.data.reader import BadValue
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.keys import GOLDEN, is_text, keys_of, mix
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from shardrec.models.inputs import MISSING_ROW, UNSEEN_ROW
 from shardrec.models.regulariser import COUNT_SLOTS
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.reader import BadValue
 from shardrec.trainer.features.peek import peek
 from shardrec.trainer.features.transform import Features
 

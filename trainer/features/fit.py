@@ -14,8 +14,9 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, MISSING_ROW, UNSEEN_ROW, WEIGHT
 from shardrec.models.regulariser import COUNT_SLOTS
 from shardrec.sharding.ranks import Ranks
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.reader import BadValue, ParquetSource
+from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.config import Feature, table_owners

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardrec.models.inputs import RESERVED_ROWS, UNSEEN_ROW
-from shardrec.trainer.data.reader import BadValue
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.retyped import TEXT
 from shardrec.trainer.features.keys import GOLDEN, map_ids, mix
 from shardrec.trainer.features.spellings import FROM_TEXT, as_booleans, find_as_text

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from shardrec.models.errors import UserError, nearest
 from shardrec.trainer.config import DataConfig
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.reader import BadValue
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.config import MAX_FEATURES, Feature, check_features
 from shardrec.trainer.features.padding import point_out_padding

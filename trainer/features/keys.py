@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardrec.models.inputs import MISSING_ROW
-from shardrec.trainer.data.reader import BadValue
+from shardrec.trainer.data.bad_value import BadValue
 
 MAX_ID_BYTES = 65_536
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -65,6 +65,16 @@ def map_ids(column: str, array: pa.Array, to_rows: Callable[[np.ndarray, pa.Arra
     return rows
 
 
+def hashed_ids(column: str, array: pa.Array) -> np.ndarray:
+    """An int64 for each id, equal where the ids are, and 0 for a null."""
+    return map_ids(column, array, lambda keys, _: mix(~keys ^ 1 << 62).view(np.int64))
+
+
+def can_be_ids(numbers: np.ndarray) -> np.ndarray:
+    """Which floats are whole, and small enough to be exact."""
+    return (numbers == np.rint(numbers)) & (np.abs(numbers) < 2**53)
+
+
 def equal_to(column: str, array: pa.Array, value: str) -> np.ndarray:
     """Which ids are `value`, however they are stored."""
     key = keys_of(column, pa.array([value]))[0][0]
@@ -103,7 +113,7 @@ def _canonical(column: str, array: pa.Array) -> pa.Array:
         return array
     if pa.types.is_floating(kind):
         numbers = array.to_numpy()
-        bad = np.flatnonzero((numbers != np.rint(numbers)) | (np.abs(numbers) >= 2**53))
+        bad = np.flatnonzero(~can_be_ids(numbers))
         if len(bad):
             rule = "an id stored as a float must be a whole number below 2^53"
             raise BadValue(column, f"holds {numbers[bad[0]]}", rule, int(bad[0]))

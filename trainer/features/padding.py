@@ -6,11 +6,11 @@ import logging
 import numpy as np
 import pyarrow as pa
 
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.reader import BadValue
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.config import Feature
-from shardrec.trainer.features.keys import map_ids, mix
+from shardrec.trainer.features.keys import hashed_ids
 from shardrec.trainer.features.peek import peek
 from shardrec.trainer.features.transform import Features
 
@@ -46,7 +46,7 @@ def _padding(column: str, parts: list[pa.Array]) -> int | str | None:
     # A writer may pad each file, or each of its own batches, to another length.
     even = [(items, int(lengths[0])) for items, lengths in found if lengths.min() == lengths.max() > 1]
     for items, length in even:
-        keys = map_ids(column, items, lambda keys, _: mix(~keys ^ 1 << 62).view(np.int64)).reshape(-1, length)
+        keys = hashed_ids(column, items).reshape(-1, length)
         for end, lists in ((length - 1, keys), (0, keys[:, ::-1])):
             values, first, counts = np.unique(lists[:, -1], return_index=True, return_counts=True)
             held = lists == values[counts.argmax()]

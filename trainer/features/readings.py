@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from shardrec.trainer.features import columns, times
 from shardrec.trainer.features.config import Feature
-from shardrec.trainer.features.keys import is_text
+from shardrec.trainer.features.keys import can_be_ids, is_text
 from shardrec.trainer.features.label_evidence import may_have_steps, may_have_trend
 from shardrec.trainer.features.vectors import SHORT, is_embedding
 
@@ -134,8 +134,7 @@ def _is_floating(array: pa.Array) -> bool:
 
 
 def _whole(values: np.ndarray) -> bool:
-    values = values[~np.isnan(values)]
-    return bool(np.all((values == np.rint(values)) & (np.abs(values) < 2**53)))
+    return bool(can_be_ids(values[~np.isnan(values)]).all())
 
 
 def _crowded(values: np.ndarray, distinct: np.ndarray) -> bool:

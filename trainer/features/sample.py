@@ -21,9 +21,14 @@ def own_rows(source: Source, ranks: Ranks) -> Iterator[Rows]:
     return source.read([own_span(source.rows, ranks)])
 
 
+def position_hashes(first: int, count: int) -> np.ndarray:
+    """A uniform uint64 for each of `count` rows from `first`. A row has the same one on any rank."""
+    return mix(np.arange(first + 1, first + 1 + count))
+
+
 def sampled(first: int, count: int, wanted: int, rows: int) -> np.ndarray:
     """Which of `count` rows from `first` are among about `wanted` of all the `rows`. It depends on position alone."""
-    return mix(np.arange(first + 1, first + 1 + count)) <= np.uint64(min(2**64 - 1, 2**64 * wanted // rows))
+    return position_hashes(first, count) <= np.uint64(min(2**64 - 1, 2**64 * wanted // rows))
 
 
 def sample_rows(source: Source, ranks: Ranks, wanted: int) -> Rows:

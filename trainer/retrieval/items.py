@@ -9,8 +9,9 @@ import pyarrow as pa
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import RESERVED_ROWS
 from shardrec.models.retrieval.sides import lengths_key
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.reader import BadValue, ParquetSource
+from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Ragged, Rows, values_of
 from shardrec.trainer.export.scorer import blank_rows
 from shardrec.trainer.features.transform import Features

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardrec.trainer.data.reader import BadValue
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.rows import Ragged, offsets_of
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.ids import IdSpace

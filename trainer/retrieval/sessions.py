@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.models.inputs import MISSING_ROW
-from shardrec.trainer.data.reader import BadValue
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.rows import Ragged, Rows
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.ids import IdSpace

@@ -13,10 +13,11 @@ from shardrec.sharding import slices
 from shardrec.sharding.ranks import Ranks, join
 from shardrec.sharding.shards import WEIGHTS, Shard
 from shardrec.trainer.checkpoints import Checkpoint
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.frames import Path, addresses
 from shardrec.trainer.data.kept import KEPT
-from shardrec.trainer.data.reader import BadValue, ParquetSource
+from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.writer import require_unused, write_parts
 from shardrec.trainer.features.fit import fit_features

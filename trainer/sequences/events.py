@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardrec.models.errors import UserError
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.reader import BadValue, ParquetSource
+from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features import columns
 from shardrec.trainer.sequences.settings import Settings

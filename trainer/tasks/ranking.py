@@ -25,7 +25,7 @@ from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.weights import Weights, measure_weights
 from shardrec.trainer.earlier_run import EarlierRun
 from shardrec.trainer.features.fit import Target, fit_features
-from shardrec.trainer.features.keys import map_ids, mix
+from shardrec.trainer.features.keys import hashed_ids
 from shardrec.trainer.features.sample import own_rows
 from shardrec.trainer.intercept import WeightedSample
 from shardrec.trainer.metrics.grouped import GroupedMetrics
@@ -38,10 +38,10 @@ from shardrec.trainer.tasks.task import Task
 
 GROUP = "@group"
 EVALUATION_NEGATIVES = 99
-_SAMPLE_VALUES = 4_000_000
 _INTERCEPT_ROWS = 50_000
 _UNEVEN = 0.5
 """Weights that leave less than this effective share of the rows are worth a pass to fit the intercept."""
+_NOT_FINITE = "the model's scores are no longer finite. Lower train.lr or tables.lr."
 _USEFUL = 0.999
 """A loss above this share of a constant's is no better than it."""
 
@@ -108,7 +108,8 @@ class RankingTask(Task):
         settings = self.config.negatives
         if not self.target.weight and settings.keep == 1:
             return None
-        return (1 + (settings.draw or 0)) * self._weights(settings.keep).mean
+        weights = self._stored_weights if settings.keep == 1 else self._weights(settings.keep)
+        return (1 + (settings.draw or 0)) * weights.mean
 
     def fit_shift(self, engine: Engine) -> float:
         if not (sample := self._weighted_sample):
@@ -117,19 +118,23 @@ class RankingTask(Task):
         mine = [result.predictions.cpu() for _, result in self.infer(engine, sample) if result.predictions is not None]
         predictions = torch.cat([part for parts in self.ranks.gather(mine) for part in parts])
         if not predictions.isfinite().all():
-            raise Diverged("the model's scores are no longer finite. Lower train.lr or tables.lr.")
+            raise Diverged(_NOT_FINITE)
         return sample.shift(predictions - objective.shift - math.log(kept), objective.score)
 
     @cached_property
     def _weighted_sample(self) -> WeightedSample | None:
         if not self.target.weight or self.config.negatives.draw:
             return None
-        if (weights := self._weights()).effective_share >= _UNEVEN:
+        if (weights := self._stored_weights).effective_share >= _UNEVEN:
             return None
-        size = _SAMPLE_VALUES // self.dataset(self.config.data.train).values_per_row(self.features.columns())
+        size = sample_size(self.dataset(self.config.data.train).values_per_row(self.features.columns()))
         return WeightedSample.of(self.source(), weights.mean, int(np.clip(size, 4000, _INTERCEPT_ROWS)), self.ranks)
 
-    def _weights(self, keep: float = 1.0) -> Weights:
+    @cached_property
+    def _stored_weights(self) -> Weights:
+        return self._weights(keep=1.0)
+
+    def _weights(self, keep: float) -> Weights:
         """What the rows are expected to weigh, if that share of the negatives is kept."""
         target = self.target
         names = [name for name in (target.label if keep < 1 else None, target.weight) if name]
@@ -196,7 +201,7 @@ class RankingTask(Task):
             count += len(rows) // growth
         total, failures = self.ranks.sum(torch.tensor([count, diverged])).tolist()
         if failures:
-            raise Diverged("the model's scores are no longer finite. Lower train.lr or tables.lr.")
+            raise Diverged(_NOT_FINITE)
         return pointwise.result(self.ranks) | (grouped.result() if grouped else {}) | {"rows": total}
 
     def no_better_than_constant(self, metrics: Metrics, training_loss: float | None) -> bool:
@@ -278,7 +283,7 @@ class RankingTask(Task):
             extra = {key: identities(column, batch[column]) for key, column in pair.items()}
             extra |= target.encode(batch, positives)
             if group:  # A row without a group gets 0, and belongs to none.
-                extra[GROUP] = map_ids(group, batch[group], lambda keys, _: mix(~keys ^ 1 << 62).view(np.int64))
+                extra[GROUP] = hashed_ids(group, batch[group])
             return self.features.encode(batch).plus(extra)
 
         others = [None if positives else target.label, target.weight, group, *pair.values()]

@@ -19,10 +19,11 @@ from shardrec.models.retrieval.catalog import YouTubeOptions
 from shardrec.models.retrieval.objectives import CANDIDATES, LOG_EXPECTED, SampledSoftmax
 from shardrec.models.retrieval.youtube_dnn import AGE, ITEMS
 from shardrec.sharding.engine import Engine
+from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.kept import keeping
-from shardrec.trainer.data.reader import BadValue, ParquetSource, Source
+from shardrec.trainer.data.reader import ParquetSource, Source
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.weights import measure_weights
 from shardrec.trainer.export.scorer import blank_rows
