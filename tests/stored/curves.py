@@ -1,0 +1,77 @@
+"""A short loss curve for each family of models, which a change that keeps the maths must repeat.
+
+`python -m tests.stored.curves` records them all again, and `python -m tests.stored.curves din dien` only those.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pyarrow.compute as pc
+
+from shardrec.launch import api
+from shardrec.trainer.progress import Progress
+from tests.stored.stopped import examples
+from tests.support.runs import make_config, write
+
+FILE = Path(__file__).with_name("curves.json")
+
+# Every setting that has a tuned default is given, so that a new default moves no curve.
+USUAL = {
+    "model__width": 4,
+    "train__batch_size": 48,
+    "train__epochs": 2,
+    "train__lr": 0.01,
+    "train__warmup": 0.1,
+    "train__decay": 0.5,
+    "train__precision": "fp32",
+    "train__compile": False,
+    "tables__optimizer": "rowwise_adagrad",
+    "tables__lr": 0.05,
+    "tables__regularisation": 0.001,
+}
+MLP = {"model__hidden": [8], "model__batch_norm": True, "model__dropout": 0}
+FIELDS = {"user": "id", "item": "id", "price": {"type": "number", "buckets": 4}}
+HISTORY = {"user": "id", "item": "id", "seen": {"type": "history", "table": "item", "max_length": 3}}
+ZERO_COLLISION = {"user": {"type": "id", "encoding": "zero_collision", "rows": 8}, "item": "id"}
+WEIGHTED = MLP | {"model__name": "deepfm", "data__weight": "weight"}
+
+FAMILIES = {
+    "deepfm": MLP | {"model__name": "deepfm", "features": FIELDS},
+    "din": MLP | {"model__name": "din", "features": HISTORY},
+    "dien": MLP | {"model__name": "dien", "features": HISTORY},
+    "youtube_dnn": MLP | {"model__name": "youtube_dnn", "features": HISTORY, "model__negatives": 6, "model__top": 3},
+    "item2vec": {"model__name": "item2vec", "model__session": "seen", "model__top": 3},
+    "deepwalk": {"model__name": "deepwalk", "model__session": "seen", "model__top": 3, "model__walks": 20},
+    "zero_collision": MLP | {"model__name": "deepfm", "features": ZERO_COLLISION},
+    "kept_negatives": WEIGHTED | {"features": FIELDS, "negatives__keep": 0.5},
+    "drawn_negatives": WEIGHTED
+    | {"features": {"user": "id", "item": "id"}, "negatives": {"draw": 2, "user": "user", "item": "item"}},
+}
+
+
+def curve(family, folder):
+    """Each step's loss, and the metrics of the best validation."""
+    train, settings = examples(300, 0), USUAL | FAMILIES[family]
+    if family == "drawn_negatives":
+        train = train.filter(pc.equal(train["label"], 1)).slice(0, 60)
+        settings |= {"train__batch_size": 12}
+    config = make_config(
+        write(folder / "train.parquet", train, row_group_size=70),
+        folder / "run",
+        data__valid=write(folder / "valid.parquet", examples(100, 1)),
+        **settings,
+    )
+    with mock.patch.object(Progress, "add_loss", autospec=True, side_effect=Progress.add_loss) as add_loss:
+        metrics = api.train(config)
+    return {"losses": [call.args[2] for call in add_loss.call_args_list], "valid": metrics["valid"]}
+
+
+if __name__ == "__main__":
+    curves = json.loads(FILE.read_text()) if sys.argv[1:] else {}
+    for family in sys.argv[1:] or FAMILIES:
+        with tempfile.TemporaryDirectory() as scratch:
+            curves[family] = curve(family, Path(scratch))
+    FILE.write_text(json.dumps(curves, indent=1) + "\n")
