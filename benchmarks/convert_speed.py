@@ -29,7 +29,7 @@ def text_of(name: str, table: pa.Table) -> tuple[bytes, bytes]:
 
 
 def write(folder: str, name: str, rows: int) -> None:
-    from shardrec.trainer.synthetic import ClickLog
+    from shardrec.trainer.data.synthetic import ClickLog
 
     header, text = text_of(name, ClickLog().draw(rows)[0])
     for times in (1, 10):

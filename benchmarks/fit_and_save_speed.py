@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.checkpoints import Checkpoints
-from shardrec.trainer.config_file import load_config
-from shardrec.trainer.progress import Progress
-from shardrec.trainer.storage import Location
-from shardrec.trainer.synthetic import ClickLog
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.config.loading import load_config
+from shardrec.trainer.data.synthetic import ClickLog
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.run.checkpoints import Checkpoints
+from shardrec.trainer.run.progress import Progress
 from shardrec.trainer.train import fitted_task, training_engine
 
 TABLES = 4

@@ -26,11 +26,11 @@ import torch
 from gpu_workloads import WORKLOADS, Workload, writers
 
 from shardrec.launch import terminal
-from shardrec.sharding.sharded import ShardedEngine
-from shardrec.trainer import hardware
+from shardrec.sharding.sharded.engine import ShardedEngine
 from shardrec.trainer.bench import phases
 from shardrec.trainer.bench.measure import PROFILED_STEPS, WARMUP_STEPS, Bench
-from shardrec.trainer.config_file import override
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.run import hardware
 
 COLUMNS = {
     "stock": "stock loop",

@@ -14,9 +14,9 @@ import stock_models
 from histories import Histories
 
 from shardrec.trainer.bench.stock import MakeStock, field_model
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
-from shardrec.trainer.synthetic import ClickLog, scaled_sizes
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.synthetic import ClickLog, scaled_sizes
 
 MLPERF_BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 """Ids in each field of MLPerf's DLRM-DCNv2."""

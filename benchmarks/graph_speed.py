@@ -16,14 +16,14 @@ import torch
 import typer
 
 from benchmarks.peer_process import peer_process
-from shardrec.sharding.fbgemm import fbgemm_fault
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.config_file import load_config
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.sharding.sharded.fbgemm import fbgemm_fault
+from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.retrieval.catalogue import Catalogue
-from shardrec.trainer.retrieval.graph import WALKS, Walks
-from shardrec.trainer.retrieval.links import LinkMetrics
-from shardrec.trainer.scoring import evaluate
+from shardrec.trainer.jobs.scoring import evaluate
+from shardrec.trainer.metrics.links import LinkMetrics
+from shardrec.trainer.sampling.graph import WALKS, Walks
+from shardrec.trainer.search.exact import ExactTopK
 from shardrec.trainer.tasks.deepwalk import DeepWalkTask
 from shardrec.trainer.tasks.retrieval import COUNTS
 from shardrec.trainer.train import fitted_task, train
@@ -34,7 +34,7 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "jd" / "deepwalk.yaml"
 def link_auc(task: DeepWalkTask, hidden: str, file: str) -> float | None:
     stored, table = np.load(file), torch.zeros(task.space.rows, task.options.width)
     table[stored["rows"]] = torch.nn.functional.normalize(torch.from_numpy(stored["vectors"]), dim=1)
-    metrics, data = LinkMetrics(Catalogue(table, 0, Ranks()), task.arrays[COUNTS] > 0, [1]), task.dataset([hidden])
+    metrics, data = LinkMetrics(ExactTopK(table, 0, Ranks()), task.arrays[COUNTS] > 0, [1]), task.dataset([hidden])
     for rows in task.edges(data).read([(0, data.rows)]):
         metrics.add(rows["sources"].values, rows["targets"].values, 4096)
     return metrics.result()["auc"]

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.rows import offsets_of
 
 ROWS = {"user": 20_000, "item": 20_000, "cate": 500}

@@ -21,10 +21,10 @@ from benchmarks.quality import markdown, measure, run_folder, update
 from shardrec.models.errors import UserError, import_extra
 from shardrec.models.inputs import RESERVED_ROWS
 from shardrec.sharding.shards import WEIGHTS
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import load_config, override
-from shardrec.trainer.run_folder import RunFolder
-from shardrec.trainer.trained import load_run
+from shardrec.trainer.build import load_run
+from shardrec.trainer.config.loading import load_config, override
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.run.folder import RunFolder
 
 PLAIN, WITH_HEADS, DEFAULT = "+ field-wise network", "+ auxiliary losses", "+ linear and bi_interaction (the default)"
 OFTEN = {"train.validate_every": 25}

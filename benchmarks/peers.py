@@ -31,8 +31,8 @@ from shardrec.launch.bench import STOCK_MODELS
 from shardrec.models.inputs import LABEL
 from shardrec.trainer.bench.measure import Bench
 from shardrec.trainer.bench.workload import Workload
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import load_config, override
+from shardrec.trainer.config.loading import load_config, override
+from shardrec.trainer.config.schema import Config
 
 WORKLOADS = {
     "main": Workload(),

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import as_tree, load_config, override
+from shardrec.trainer.config.loading import as_tree, load_config, override
+from shardrec.trainer.config.schema import Config
 
 BARS = {
     "frappe": {

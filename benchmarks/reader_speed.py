@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from shardrec.trainer.bench.measure import Bench
 from shardrec.trainer.bench.workload import Workload
-from shardrec.trainer.config_file import load_config
+from shardrec.trainer.config.loading import load_config
 
 ROWS = 1 << 20
 ROUNDS = 5

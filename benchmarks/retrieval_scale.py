@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
-from shardrec.trainer.retrieval.retrieve import retrieve
-from shardrec.trainer.retrieval.vectors import vectors
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.jobs.retrieve import retrieve
+from shardrec.trainer.jobs.vectors import vectors
 from shardrec.trainer.train import train
 
 WIDTH, HISTORY, SHELF = 64, 10, 200

@@ -22,9 +22,9 @@ COMMANDS = (
 
 def prepare(folder: str, rows: int, table_rows: int) -> None:
     """A default DeepFM after one step. Two hashed tables hold nearly all of its rows."""
-    from shardrec.trainer.config import Config
-    from shardrec.trainer.config_file import override
-    from shardrec.trainer.synthetic import ClickLog
+    from shardrec.trainer.config.loading import override
+    from shardrec.trainer.config.schema import Config
+    from shardrec.trainer.data.synthetic import ClickLog
     from shardrec.trainer.train import train
 
     ClickLog().write(f"{folder}/train", 10_000)

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from peer_process import peer_process
 
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
-from shardrec.trainer.export.write import export
-from shardrec.trainer.synthetic import ClickLog, scaled_sizes
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.synthetic import ClickLog, scaled_sizes
+from shardrec.trainer.jobs.export import export
 from shardrec.trainer.train import train
 
 PEERS = ("torch_rechub", "deepctr_torch", "fuxictr")

@@ -13,7 +13,7 @@ from peers import step_seconds
 
 from shardrec.launch import terminal
 from shardrec.trainer.bench.measure import Bench
-from shardrec.trainer.config_file import load_config
+from shardrec.trainer.config.loading import load_config
 
 STEPS = 4
 

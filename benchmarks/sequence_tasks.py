@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.rows import offsets_of
 from shardrec.trainer.train import train
 

@@ -22,11 +22,11 @@ import torch
 import typer
 
 from shardrec.sharding import slices
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.shards import WEIGHTS, Shard
-from shardrec.trainer.checkpoints import Checkpoints
-from shardrec.trainer.run_folder import RunFolder
-from shardrec.trainer.synthetic import ClickLog
+from shardrec.trainer.data.synthetic import ClickLog
+from shardrec.trainer.run.checkpoints import Checkpoints
+from shardrec.trainer.run.folder import RunFolder
 
 MOST_OVERHEAD = 1.25
 LEVEL = 1.15

@@ -11,7 +11,7 @@ from torchrec.modules.crossnet import LowRankCrossNet
 
 from shardrec.models.inputs import NUMBERS, Lookup
 from shardrec.trainer.bench.stock import Stock, bags, hidden_layers, mlp
-from shardrec.trainer.config import Config
+from shardrec.trainer.config.schema import Config
 
 Dense = Mapping[str, Tensor]
 

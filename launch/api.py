@@ -18,11 +18,11 @@ from shardrec.models.errors import UserError
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from shardrec.trainer.config import Config
+    from shardrec.trainer.config.schema import Config
     from shardrec.trainer.convert.convert import Converted
     from shardrec.trainer.data.frames import Data, Path
     from shardrec.trainer.export.scorer import Scorer
-    from shardrec.trainer.study.entrants import Models
+    from shardrec.trainer.study.candidates import Models
     from shardrec.trainer.study.results import Comparison, Search
     from shardrec.trainer.study.space import Space
 
@@ -54,7 +54,7 @@ def evaluate(run: "Path", data: "Data", ranks: int = 1) -> dict[str, float | int
     from shardrec.trainer.data.frames import as_files
 
     with as_files(data) as addresses:
-        return on_ranks(ranks, "shardrec.trainer.scoring:evaluate", run, addresses)
+        return on_ranks(ranks, "shardrec.trainer.jobs.scoring:evaluate", run, addresses)
 
 
 def predict(
@@ -72,13 +72,13 @@ def predict(
 
     with as_files(data) as addresses, tempfile.TemporaryDirectory(prefix="shardrec-scores-") as scratch:
         target = out or os.path.join(scratch, "scores.parquet")
-        on_ranks(ranks, "shardrec.trainer.scoring:predict", run_or_export, addresses, target, keep, attention)
+        on_ranks(ranks, "shardrec.trainer.jobs.scoring:predict", run_or_export, addresses, target, keep, attention)
         return None if out else pq.read_table(target, partitioning=None)
 
 
 def export(run: "Path", out: "Path", int8: bool = False, onnx: bool = False) -> int:
     """Writes a folder that scores raw rows without TorchRec, and returns its size in bytes."""
-    from shardrec.trainer.export.write import export
+    from shardrec.trainer.jobs.export import export
 
     return export(run, out, int8, onnx)
 
@@ -94,10 +94,10 @@ def compare(
     *settings: "Setting", models: "Models" = (), out: "Path | None" = None, ranks: int = 1, **data: "Data"
 ) -> "Comparison":
     """Trains `models` and logistic regression on the same features. Printing the result gives the table."""
-    from shardrec.trainer.study.entrants import entrants
+    from shardrec.trainer.study.candidates import candidates
 
     config = _configure(settings, out, data)
-    return on_ranks(ranks, "shardrec.trainer.study.compare:compare", entrants(config, models), config.out)
+    return on_ranks(ranks, "shardrec.trainer.study.compare:compare", candidates(config, models), config.out)
 
 
 def tune(
@@ -127,8 +127,8 @@ def report(run: "Path", data: "Data | None" = None, out: "Path | None" = None, s
 
 
 def _load(settings: Sequence["Setting"]) -> "Config":
-    from shardrec.trainer.config import Config
-    from shardrec.trainer.config_file import load_config, override
+    from shardrec.trainer.config.loading import load_config, override
+    from shardrec.trainer.config.schema import Config
 
     words = [setting for setting in settings if isinstance(setting, str | os.PathLike)]
     others = [setting for setting in settings if not isinstance(setting, str | os.PathLike)]
@@ -147,8 +147,8 @@ def _load(settings: Sequence["Setting"]) -> "Config":
 
 def _configure(settings: Sequence["Setting"], out: "Path | None", data: Mapping[str, "Data"]) -> "Config":
     """The config, with any frames stored under `out`."""
-    from shardrec.trainer.addresses import below
-    from shardrec.trainer.config_file import override
+    from shardrec.trainer.config.loading import override
+    from shardrec.trainer.io.addresses import below
 
     for name in data.keys() - {"train", "valid", "test", "items"}:
         raise UserError(f'"{name}" is not train, valid, test or items. Give other keys as words or in a mapping.')
@@ -157,7 +157,7 @@ def _configure(settings: Sequence["Setting"], out: "Path | None", data: Mapping[
     if not data:
         return config
     from shardrec.trainer.data.frames import kept_in
-    from shardrec.trainer.storage import Location
+    from shardrec.trainer.io.storage import Location
 
     root = Location.of(config.out or "")
     names = [] if root.is_file() else [child.name for child in root.children()]

@@ -13,8 +13,8 @@ from typing import Any
 from shardrec.launch.local import on_ranks
 from shardrec.models.errors import UserError
 from shardrec.trainer.bench.workload import Workload
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
 
 STOCK_MODELS = ("lr", "fm", "dnn", "deepfm")
 
@@ -57,7 +57,7 @@ def _on_every_host(workload: Workload, rows: int) -> Iterator[Path]:
             workload.write(Path(scratch), rows)
             yield Path(scratch)
             return
-        from shardrec.sharding.ranks import join
+        from shardrec.sharding.distributed.ranks import join
 
         ranks = join()
         folder = ranks.from_leader(lambda: Path(scratch, "clicks"))

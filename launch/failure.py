@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from shardrec.launch import terminal
 from shardrec.launch.statuses import is_mistake
 from shardrec.models.errors import UserError
-from shardrec.sharding.watch import Watch
+from shardrec.sharding.distributed.watchdog import Watchdog
 
 
 @contextmanager
@@ -22,20 +22,20 @@ def reported(mistake: int = 1) -> Iterator[None]:
         if isinstance(done.code, str):
             print(done.code, file=sys.stderr)
             terminal.exit_now(1)
-        if Watch.running and not done.code:
-            Watch.running.close()
+        if Watchdog.running and not done.code:
+            Watchdog.running.close()
         terminal.exit_now(done.code or 0)
     except (UserError, OSError) as error:
         status = error.status if isinstance(error, UserError) else 1
         if is_mistake(error):
             status = mistake
-        if Watch.running:
-            Watch.running.fail(str(error), status, certain=True)
+        if Watchdog.running:
+            Watchdog.running.fail(str(error), status, certain=True)
         if os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" in os.environ:
             time.sleep(10)  # The host's first rank most likely says the same, and then torchrun ends this one.
         print(f"error: {error}", file=sys.stderr)
         terminal.exit_now(status)
     except Exception:
-        if Watch.running:
-            Watch.running.fail(traceback.format_exc().rstrip(), 1, certain=False)
+        if Watchdog.running:
+            Watchdog.running.fail(traceback.format_exc().rstrip(), 1, certain=False)
         raise

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.preemption import Preempted
+from shardrec.trainer.run.preemption import Preempted
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 """Keeps the ranks of one machine off the network."""

@@ -5,7 +5,7 @@ import os
 import re
 
 from shardrec.models.errors import TransientError, UserError
-from shardrec.trainer.preemption import Preempted
+from shardrec.trainer.run.preemption import Preempted
 
 STOPPED = Preempted.status
 MISTAKE = os.EX_CONFIG

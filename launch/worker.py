@@ -13,7 +13,7 @@ from shardrec.launch import terminal
 from shardrec.launch.local import call
 from shardrec.launch.statuses import MISTAKE
 from shardrec.models.errors import UserError
-from shardrec.sharding.watch import Watch
+from shardrec.sharding.distributed.watchdog import Watchdog
 
 
 def _exit_with_launcher() -> None:
@@ -31,11 +31,11 @@ def _work(folder: Path, rank: int) -> int:
     sys.path[:], level, task = pickle.loads((folder / "call").read_bytes())
     terminal.set_up(level)
     try:
-        from shardrec.sharding.ranks import join
+        from shardrec.sharding.distributed.ranks import join
 
         ranks = join()
-        assert Watch.running
-        Watch.running.report = lambda message: report(UserError(message))
+        assert Watchdog.running
+        Watchdog.running.report = lambda message: report(UserError(message))
         result = call(*pickle.loads(task))
         if rank == 0:
             (folder / "result").write_bytes(pickle.dumps(result))

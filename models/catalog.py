@@ -6,8 +6,8 @@ import typing
 from typing import TYPE_CHECKING
 
 from shardrec.models.errors import UserError, nearest
-from shardrec.models.interaction import catalog as interaction
 from shardrec.models.options import Entry, Options
+from shardrec.models.ranking import catalog as ranking
 from shardrec.models.retrieval import catalog as retrieval
 from shardrec.models.sequence import catalog as sequence
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from shardrec.models.inputs import Schema
     from shardrec.models.model import Model
 
-MODELS: dict[str, Entry] = interaction.MODELS | sequence.MODELS | retrieval.MODELS
+MODELS: dict[str, Entry] = ranking.MODELS | sequence.MODELS | retrieval.MODELS
 
 
 def find(name: str) -> Entry:

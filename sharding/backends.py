@@ -8,10 +8,10 @@ from shardrec.models.errors import UserError
 from shardrec.models.network import Network
 from shardrec.sharding import releases
 from shardrec.sharding.config import TablesConfig
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
-from shardrec.sharding.fbgemm import fbgemm_fault, require_fbgemm
-from shardrec.sharding.plain import PlainEngine
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.plain.engine import PlainEngine
+from shardrec.sharding.sharded.fbgemm import fbgemm_fault, require_fbgemm
 
 _UNPLANNED_ROWS = 100_000_000
 """Beyond this many single values, the planner should say whether they fit."""
@@ -56,7 +56,7 @@ def make_engine(network: Network, config: TablesConfig, ranks: Ranks, batch: int
         if training and needs:
             raise UserError(f"{needs[0]} needs sharded tables, and this run would use the plain back end.")
         return PlainEngine(network, config, ranks, training)
-    from shardrec.sharding.sharded import ShardedEngine
+    from shardrec.sharding.sharded.engine import ShardedEngine
 
     with warnings.catch_warnings(action="ignore"):
         return ShardedEngine(network, config, ranks, batch, training)

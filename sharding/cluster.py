@@ -10,7 +10,7 @@ import psutil
 from shardrec.models.errors import UserError, nearest
 
 if TYPE_CHECKING:
-    from shardrec.sharding.ranks import Ranks
+    from shardrec.sharding.distributed.ranks import Ranks
 
 DEVICE = "SHARDREC_DEVICE"
 """The variable with which a launcher or a user insists on `cuda` or `cpu`."""

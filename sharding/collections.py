@@ -30,7 +30,7 @@ from torchrec.streamable import Pipelineable
 from shardrec.models.inputs import Inputs, Lookup, Table
 from shardrec.models.network import Network, Result
 from shardrec.sharding.batch import Batch, id_order, model_order
-from shardrec.sharding.dense_step import DenseStep
+from shardrec.sharding.dense import DenseStep
 from shardrec.sharding.shards import WEIGHTS, Shard
 from shardrec.sharding.zero_collision import IdMap
 

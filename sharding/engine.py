@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from shardrec.models.network import Network, Result
 from shardrec.sharding.batch import Batch
-from shardrec.sharding.dense_step import DenseStep
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.dense import DenseStep
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.shards import Shard
 
 

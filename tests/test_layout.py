@@ -38,8 +38,8 @@ def test_every_folder_of_code_is_packaged():
 
 
 def test_the_config_reference_is_current():
-    from shardrec.trainer.reference import reference
+    from shardrec.trainer.config.reference import reference
 
     assert (ROOT / "docs" / "config.md").read_text() == reference(), (
-        "python -m shardrec.trainer.reference > docs/config.md"
+        "python -m shardrec.trainer.config.reference > docs/config.md"
     )

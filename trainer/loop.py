@@ -12,14 +12,14 @@ import torch
 
 from shardrec.sharding.batch import Batch
 from shardrec.sharding.engine import Engine
-from shardrec.trainer.checkpoints import Checkpoints
 from shardrec.trainer.data.batches import Step, steps
-from shardrec.trainer.data.deal import Deal
+from shardrec.trainer.data.partition import EpochPartition
 from shardrec.trainer.data.reader import ParquetSource, Shuffle
 from shardrec.trainer.metrics.pointwise import Metrics
-from shardrec.trainer.monitor import Monitor
-from shardrec.trainer.preemption import Preempted, Preemption
-from shardrec.trainer.progress import Diverged, Progress, rate_factor
+from shardrec.trainer.run.checkpoints import Checkpoints
+from shardrec.trainer.run.monitor import Monitor
+from shardrec.trainer.run.preemption import Preempted, Preemption
+from shardrec.trainer.run.progress import Diverged, Progress, rate_factor
 from shardrec.trainer.tasks.task import Task
 
 _TICK_SECONDS = 0.5
@@ -82,9 +82,11 @@ class Loop:
     def run_epoch(self) -> None:
         progress, train = self.progress, self.config.train
         self.choose_shuffle()
-        self.deal = Deal(progress.unread or [(0, self.source.rows)], train.batch_size or 1, self.ranks.size)
-        self.deal_start = progress.step
-        end = min(progress.step + self.deal.steps, self.total)
+        self.partition = EpochPartition(
+            progress.unread or [(0, self.source.rows)], train.batch_size or 1, self.ranks.size
+        )
+        self.partition_start = progress.step
+        end = min(progress.step + self.partition.steps, self.total)
         with closing(self.read()) as coming:
             while progress.step < end and not self.finished():
                 every = train.validate_every or self.total
@@ -109,7 +111,7 @@ class Loop:
     def read(self) -> Generator[Step, None, None]:
         return steps(
             self.source,
-            self.deal,
+            self.partition,
             self.engine.network,
             self.ranks,
             shuffle=(self.config.train.seed, self.progress.step // self.steps_per_epoch),
@@ -135,7 +137,7 @@ class Loop:
         """Leaves the losses on the device: reading them would wait for it."""
         self.losses.append(losses)
         self.weights.append(self.weights_ahead.popleft())
-        self.rows += self.deal.step_rows(self.progress.step - self.deal_start)
+        self.rows += self.partition.step_rows(self.progress.step - self.partition_start)
         self.progress.step += 1
 
     def tick(self) -> bool:
@@ -169,7 +171,7 @@ class Loop:
         epoch, lr = (progress.step - 1) // self.steps_per_epoch, self.engine.dense_optimizer.lr
         self.monitor.training(progress.step, epoch, dict(zip(names, means)), self.rows / seconds, waiting / seconds, lr)
         self.next_tick = progress.step + max(1, min(4 * count, int(_TICK_SECONDS * count / seconds)))
-        progress.unread = self.deal.unread(progress.step - self.deal_start)
+        progress.unread = self.partition.unread(progress.step - self.partition_start)
         self.stopping = bool(stop)
         if writing:  # The interval starts when a save ends, so that a slow store never keeps training waiting.
             self.saved_at, overdue = now, False

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardrec.models.errors import UserError
-from shardrec.models.interaction.collaborative_catalog import LeavesOptions, PairOptions
 from shardrec.models.options import DataSize
+from shardrec.models.ranking.collaborative_catalog import LeavesOptions, PairOptions
 from shardrec.models.regulariser import COUNT_SLOTS
 from shardrec.models.retrieval import catalog as retrieval
 from shardrec.sharding.cluster import Cluster
-from shardrec.sharding.fbgemm import require_fbgemm
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
-from shardrec.trainer.features.config import table_owners
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.sharding.sharded.fbgemm import require_fbgemm
+from shardrec.trainer.config.features import table_owners
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.numbers import BUCKETS, NumberFit
 from shardrec.trainer.features.transform import Features
@@ -22,7 +22,7 @@ from shardrec.trainer.tasks.task import Task, make_task
 from shardrec.trainer.train import fitted_task
 
 if TYPE_CHECKING:
-    from shardrec.sharding.plan import Plan
+    from shardrec.sharding.planner.plan import Plan
 
 _LARGE_DATA = DataSize(examples=10**9, ids=10**8)
 _LARGE_BATCH = 8192
@@ -31,8 +31,8 @@ _LARGE_BATCH = 8192
 def plan(config: Config, cluster: Cluster) -> "Plan":
     """Training's own plan. It needs no GPU, allocates no table, and reads no data if the config gives every size."""
     require_fbgemm("planning needs")
-    from shardrec.sharding.planner import Job
-    from shardrec.sharding.shortfall import make_plan
+    from shardrec.sharding.planner.planner import Job
+    from shardrec.sharding.planner.remedies import make_plan
 
     if config.tables.backend == "plain":
         raise UserError("tables.backend=plain keeps every table whole in one process, so there is nothing to plan.")

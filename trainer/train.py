@@ -7,22 +7,23 @@ from typing import Any
 
 from shardrec.models.errors import UserError
 from shardrec.sharding.backends import check_early, make_engine
+from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.engine import Engine
-from shardrec.sharding.ranks import Ranks, join
-from shardrec.trainer import defaults, hardware, next_day
-from shardrec.trainer.addresses import refuse_credentials
-from shardrec.trainer.checkpoints import Checkpoints
-from shardrec.trainer.claim import claim
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import as_tree, flatten
+from shardrec.trainer.config import defaults
+from shardrec.trainer.config.loading import as_tree, flatten
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.fingerprint import fingerprints
 from shardrec.trainer.features.infer import describe_features
-from shardrec.trainer.fingerprint import fingerprints
+from shardrec.trainer.io.addresses import refuse_credentials
+from shardrec.trainer.io.lock import lock
+from shardrec.trainer.io.storage import Location
 from shardrec.trainer.loop import Loop, OnValidation, total_steps
-from shardrec.trainer.monitor import Monitor, format_metrics
-from shardrec.trainer.preemption import Preempted
-from shardrec.trainer.progress import Progress
-from shardrec.trainer.run_folder import RunFolder
-from shardrec.trainer.storage import Location
+from shardrec.trainer.run import hardware, warm_start
+from shardrec.trainer.run.checkpoints import Checkpoints
+from shardrec.trainer.run.folder import RunFolder
+from shardrec.trainer.run.monitor import Monitor, format_metrics
+from shardrec.trainer.run.preemption import Preempted
+from shardrec.trainer.run.progress import Progress
 from shardrec.trainer.tasks.task import Task, make_task
 
 log = logging.getLogger(__name__)
@@ -43,10 +44,10 @@ def train(config: Config, fitted: Location | None = None, on_validation: OnValid
     folder = RunFolder(config.out or "")
     try:
         with ExitStack() as stack:
-            still_claimed = stack.enter_context(claim(folder.root)) if ranks.leader else lambda: None
-            return _run(config, folder, ranks, still_claimed, fitted, on_validation)
+            still_locked = stack.enter_context(lock(folder.root)) if ranks.leader else lambda: None
+            return _run(config, folder, ranks, still_locked, fitted, on_validation)
     except Preempted:
-        ranks.barrier()  # The first rank to exit ends the rest, so the claim is given up before that.
+        ranks.barrier()  # The first rank to exit ends the rest, so the lock is given up before that.
         raise
 
 
@@ -54,15 +55,15 @@ def _run(
     config: Config,
     folder: RunFolder,
     ranks: Ranks,
-    still_claimed: Callable[[], None],
+    still_locked: Callable[[], None],
     fitted: Location | None,
     on_validation: OnValidation | None,
 ) -> dict[str, Any]:
-    checkpoints = Checkpoints(folder.checkpoints, ranks, still_claimed)
+    checkpoints = Checkpoints(folder.checkpoints, ranks, still_locked)
     latest = checkpoints.latest()
     progress = Progress(**latest.progress) if latest else Progress()
     with progress.timing("features"):
-        task = open_task(config, folder, ranks, latest is not None, fitted, still_claimed)
+        task = open_task(config, folder, ranks, latest is not None, fitted, still_locked)
     if not latest:
         task.pretrain()
     engine = training_engine(task, folder.plan)
@@ -83,7 +84,7 @@ def _run(
 
 def fitted_task(config: Config, ranks: Ranks, fitted: Location | None = None) -> Task:
     """A task with its features fitted, or loaded from `fitted`, and its config resolved."""
-    task = make_task(next_day.without_choices(config, next_day.earlier_choices(config, ranks)), ranks)
+    task = make_task(warm_start.without_choices(config, warm_start.earlier_choices(config, ranks)), ranks)
     task.require_held_out()
     if fitted:
         task.load(fitted)
@@ -100,11 +101,11 @@ def open_task(
     ranks: Ranks,
     resuming: bool,
     fitted: Location | None = None,
-    still_claimed: Callable[[], None] = lambda: None,
+    still_locked: Callable[[], None] = lambda: None,
 ) -> Task:
     """A folder without a checkpoint holds nothing to lose, so it is fitted afresh for whatever config is asked."""
-    choices = ranks.from_leader(folder.earlier_choices) if resuming else next_day.earlier_choices(asked, ranks)
-    asked = next_day.without_choices(asked, choices)
+    choices = ranks.from_leader(folder.earlier_choices) if resuming else warm_start.earlier_choices(asked, ranks)
+    asked = warm_start.without_choices(asked, choices)
     if resuming:
         task = make_task(ranks.from_leader(lambda: folder.resume(asked)), ranks)
     else:
@@ -120,7 +121,7 @@ def open_task(
         task.check(data)
 
     def write() -> None:
-        still_claimed()
+        still_locked()
         if not resuming:
             task.save(folder.features)
         folder.write(asked, task.config, files, choices)

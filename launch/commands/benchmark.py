@@ -34,7 +34,7 @@ def bench(
     ] = False,
 ) -> None:
     """Time the real training loop, on your data or on generated data. Nothing is saved."""
-    from shardrec.trainer.config_file import load_config
+    from shardrec.trainer.config.loading import load_config
 
     config = load_config(*words or ())
     from shardrec.launch.bench import bench as run
@@ -71,7 +71,7 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, help="Another seed gives another true model.")] = 0,
 ) -> None:
     """Write a Criteo-shaped click log with a known true model, as OUT/train, OUT/valid and OUT/test."""
-    from shardrec.trainer.synthetic import ClickLog, scaled_sizes
+    from shardrec.trainer.data.synthetic import ClickLog, scaled_sizes
 
     ClickLog(scaled_sizes(ids), seed=seed).write_splits(out, rows)
     typer.echo(f"Wrote {rows:,} training rows to {out}", err=True)

@@ -25,7 +25,7 @@ def plan(
 ) -> None:
     """Show where each table would live on a cluster, and each rank's memory. Needs no GPU."""
     from shardrec.sharding.cluster import Cluster
-    from shardrec.trainer.config_file import load_config
+    from shardrec.trainer.config.loading import load_config
 
     config, machines = load_config(*words or ()), Cluster.described(cluster, gpu, host_memory)
     from shardrec.trainer import planning

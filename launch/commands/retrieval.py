@@ -10,7 +10,7 @@ from shardrec.launch.terminal import is_leader
 
 app = typer.Typer()
 
-_HERE = "shardrec.trainer.retrieval"
+_HERE = "shardrec.trainer.jobs"
 
 
 @app.command()

@@ -15,9 +15,9 @@ app = typer.Typer()
 @app.command()
 def evaluate(run: Run, data: Data, ranks: RankCount = 1, as_json: AsJson = False) -> None:
     """Measure a run's best checkpoint on labelled data."""
-    metrics = on_ranks(ranks, "shardrec.trainer.scoring:evaluate", run, data)
+    metrics = on_ranks(ranks, "shardrec.trainer.jobs.scoring:evaluate", run, data)
     if is_leader():
-        from shardrec.trainer.monitor import format_metrics
+        from shardrec.trainer.run.monitor import format_metrics
 
         typer.echo(json.dumps(metrics) if as_json else format_metrics(metrics))
 
@@ -32,7 +32,7 @@ def predict(
     ranks: RankCount = 1,
 ) -> None:
     """Write a score for each row, in order. No label is needed."""
-    rows = on_ranks(ranks, "shardrec.trainer.scoring:predict", run_or_export, data, out, keep or (), attention)
+    rows = on_ranks(ranks, "shardrec.trainer.jobs.scoring:predict", run_or_export, data, out, keep or (), attention)
     if is_leader():
         typer.echo(f"Wrote {rows:,} scores to {out}", err=True)
 
@@ -46,5 +46,5 @@ def export(
 ) -> None:
     """Write a run's best checkpoint as a folder that scores raw values without TorchRec."""
     if is_leader():
-        size = on_ranks(1, "shardrec.trainer.export.write:export", run, out, int8, onnx)
+        size = on_ranks(1, "shardrec.trainer.jobs.export:export", run, out, int8, onnx)
         typer.echo(f"Wrote the export ({size / 1e6:,.1f} MB) to {out}", err=True)

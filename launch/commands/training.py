@@ -10,7 +10,7 @@ from shardrec.launch.local import on_ranks
 from shardrec.models.errors import UserError
 
 if TYPE_CHECKING:
-    from shardrec.trainer.config import Config
+    from shardrec.trainer.config.schema import Config
 
 app = typer.Typer()
 
@@ -24,11 +24,11 @@ def train(
     ] = False,
 ) -> None:
     """Train a model. Running the same command again resumes."""
-    from shardrec.trainer.config_file import load_config
+    from shardrec.trainer.config.loading import load_config
 
     config = load_config(*words or ())
     check_training(config, debug, ranks)
-    on_ranks(ranks, "shardrec.trainer.debug:debug" if debug else "shardrec.trainer.train:train", config)
+    on_ranks(ranks, "shardrec.trainer.jobs.debug:debug" if debug else "shardrec.trainer.train:train", config)
 
 
 def check_training(config: "Config | None", debug: bool, ranks: int) -> None:
@@ -46,12 +46,12 @@ def init(
     out: Annotated[str, typer.Option(help="The file to write, or - to print.")] = "config.yaml",
 ) -> None:
     """Infer features from DATA, and write them as a config to edit."""
-    from shardrec.trainer.config_file import load_config
+    from shardrec.trainer.config.loading import load_config
 
     config = load_config(*overrides or ())
     if out != "-" and Path(out).exists():
         raise UserError(f"{out} already exists. Give another name with --out.")
-    from shardrec.trainer.starter import starter_config
+    from shardrec.trainer.jobs.init import starter_config
 
     text = starter_config([data], config)
     typer.echo(text, nl=False)
@@ -64,7 +64,7 @@ def init(
 def models() -> None:
     """List the models, with their papers and their options' defaults."""
     from shardrec.models.catalog import MODELS
-    from shardrec.trainer.reference import default_of, meaning_of
+    from shardrec.trainer.config.reference import default_of, meaning_of
 
     for name, entry in MODELS.items():
         typer.echo(f"{name:<14} {entry.paper}")
@@ -76,7 +76,7 @@ def models() -> None:
 @app.command()
 def doctor() -> None:
     """Check the installation with a real sharded lookup and update."""
-    from shardrec.trainer.doctor import check_installation
+    from shardrec.trainer.jobs.doctor import check_installation
 
     for line in check_installation():
         typer.echo(line)

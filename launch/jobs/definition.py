@@ -16,7 +16,7 @@ from torchx import specs
 from shardrec.launch.jobs import kubernetes, slurm
 from shardrec.launch.jobs.options import JobOptions
 from shardrec.models.errors import UserError
-from shardrec.trainer.addresses import refuse_credentials
+from shardrec.trainer.io.addresses import refuse_credentials
 
 Component = Callable[..., specs.AppDef]
 

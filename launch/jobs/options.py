@@ -13,7 +13,7 @@ from torchx import specs
 
 from shardrec.models.errors import UserError
 from shardrec.sharding.cluster import DEVICE, HOST_GIB_PER_GPU
-from shardrec.trainer.addresses import refuse_credentials
+from shardrec.trainer.io.addresses import refuse_credentials
 
 CPUS_PER_GPU = 8
 _MIB_PER_CPU_RANK = 4096

@@ -15,8 +15,8 @@ from shardrec.launch.commands.training import check_training
 from shardrec.launch.jobs.options import JobOptions
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
-from shardrec.trainer import config_file
-from shardrec.trainer.config import Config
+from shardrec.trainer.config import loading
+from shardrec.trainer.config.schema import Config
 
 log = logging.getLogger(__name__)
 
@@ -47,19 +47,19 @@ def _parse(command: str, arguments: Sequence[str]) -> dict[str, Any]:
 
 def _config(words: Sequence[str], scheduler: str, options: JobOptions) -> Config | None:
     """The job's config, or None if only a part of it can be checked here."""
-    file, overrides = config_file.split_words(words)
+    file, overrides = loading.split_words(words)
     readable = file is None or _is_here(file, scheduler)
     if not readable:
         log.warning("The config file is left for the job to read. Only the overrides are checked now.")
-    tree = config_file.load_tree(file if readable else None, overrides)
-    name = config_file.model_name(tree)
+    tree = loading.load_tree(file if readable else None, overrides)
+    name = loading.model_name(tree)
     with _importing_from_the_current_folder():
         if name and ":" in name and not _can_import(name, scheduler, options):
             log.warning(f"The model {name} cannot be imported here, so its options are left for the job to check.")
             readable, name = False, None
         if readable:
-            return config_file.from_tree(tree)
-        config_file.check_part(tree if name else tree | {"model": None})
+            return loading.from_tree(tree)
+        loading.check_part(tree if name else tree | {"model": None})
     return None
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardrec.sharding.ranks import join
-from shardrec.sharding.watch import Watch
+from shardrec.sharding.distributed.ranks import join
+from shardrec.sharding.distributed.watchdog import Watchdog
 from tests.support.ranks import exit_codes, run_ranks, start_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="it needs a GPU")]
@@ -28,12 +28,12 @@ def warm_up(folder=None):
     values.sum().item()
     ranks.barrier()
     if ranks.size > 1:
-        dist.all_reduce(values)  # The watch counts from the last exchange.
+        dist.all_reduce(values)  # The watchdog counts from the last exchange.
     values.sum().item()
     time.sleep(1.5)
-    Watch.running.limit = LIMIT
+    Watchdog.running.limit = LIMIT
     if folder:
-        Watch.running.report = (folder / f"message-{ranks.rank}").write_text
+        Watchdog.running.report = (folder / f"message-{ranks.rank}").write_text
     return ranks, values
 
 
@@ -68,7 +68,7 @@ def work_without_exchanges():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         values.zero_()
-        time.sleep(2.5)  # The watch records its events meanwhile.
+        time.sleep(2.5)  # The watchdog records its events meanwhile.
     end = time.monotonic() + LIMIT
     while time.monotonic() < end:
         graph.replay()

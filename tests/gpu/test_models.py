@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from shardrec.models import catalog
-from shardrec.trainer.config_file import override
-from shardrec.trainer.scoring import evaluate
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.jobs.scoring import evaluate
 from shardrec.trainer.train import train
 from tests.gpu.machine import GPUS, needs_a_gpu, on_each_rank_count, require_extra
 from tests.gpu.test_runs import assert_close_tables

@@ -12,7 +12,7 @@ from shardrec.sharding import slices
 from shardrec.sharding.backends import make_engine
 from shardrec.sharding.batch import Batch
 from shardrec.sharding.config import TablesConfig
-from shardrec.sharding.ranks import join
+from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.shards import WEIGHTS
 from tests.gpu.machine import GPUS, needs_a_gpu, on_each_rank_count, takes_managed_memory
 from tests.sharding.cases import Case, assert_same_changes, outcomes, plain_outcome, take_steps, whole_tables

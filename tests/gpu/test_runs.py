@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from shardrec.trainer.preemption import Preempted
-from shardrec.trainer.retrieval.retrieve import retrieve
-from shardrec.trainer.retrieval.vectors import vectors
+from shardrec.trainer.jobs.retrieve import retrieve
+from shardrec.trainer.jobs.vectors import vectors
+from shardrec.trainer.run.preemption import Preempted
 from shardrec.trainer.train import train
 from tests.gpu.machine import on_each_rank_count, require_extra
 from tests.support.ranks import run_ranks

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardrec.launch import api
-from shardrec.trainer.run_folder import RunFolder
+from shardrec.trainer.run.folder import RunFolder
 
 QUICK = {"model": {"name": "fm", "width": 4}, "tables.backend": "plain", "train.epochs": 1}
 

@@ -6,8 +6,8 @@ import pytest
 
 from shardrec.launch.bench import bench
 from shardrec.trainer.bench.workload import Workload
-from shardrec.trainer.config_file import load_config
-from shardrec.trainer.doctor import check_installation
+from shardrec.trainer.config.loading import load_config
+from shardrec.trainer.jobs.doctor import check_installation
 from tests.support.runs import make_config, shardrec
 
 
@@ -53,7 +53,7 @@ def test_without_fbgemm_one_rank_trains_and_two_are_refused(clicks, tmp_path):
 
 def test_breakpoint_works_under_debug(clicks, tmp_path):
     (tmp_path / "models.py").write_text(
-        "from shardrec.models.interaction.fm import FM\n"
+        "from shardrec.models.ranking.fm import FM\n"
         "class Mine(FM):\n"
         "    def forward(self, x):\n"
         "        if self.training: breakpoint()\n"

@@ -9,7 +9,7 @@ from torchx.runner import get_runner
 
 from shardrec.launch.jobs.options import JobOptions
 from shardrec.launch.jobs.preflight import check_command
-from shardrec.trainer.config_file import flatten, load_config, load_tree
+from shardrec.trainer.config.loading import flatten, load_config, load_tree
 from tests.support.stores import serving
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -132,7 +132,7 @@ def test_a_users_model_is_checked_where_it_can_be_imported(monkeypatch):
         dry_run("kubernetes", *model, "train.epoch=2")
 
     monkeypatch.setattr(sys, "path_importer_cache", {})
-    Path("submitted_model.py").write_text("from shardrec.models.interaction.fm import FM")
+    Path("submitted_model.py").write_text("from shardrec.models.ranking.fm import FM")
     dry_run("slurm", *model, "model.width=8")
     with pytest.raises(SystemExit, match="own_option"):
         dry_run("slurm", *model, "model.own_option=1")

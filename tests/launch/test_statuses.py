@@ -8,11 +8,11 @@ import pytest
 
 from shardrec.launch.statuses import is_mistake
 from shardrec.models.errors import HostError, UserError
-from shardrec.trainer.claim import claim
-from shardrec.trainer.config_file import load_config
+from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.preemption import Preempted
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.lock import lock
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.run.preemption import Preempted
 from shardrec.trainer.train import train
 from tests.support.damage import damage_the_second_file
 from tests.support.runs import make_config, write
@@ -87,7 +87,7 @@ def test_a_failed_save_is_retried(clicks, tmp_path):
 
 
 def test_a_folder_that_another_job_holds_may_come_free(clicks, tmp_path):
-    with claim(Location.of(tmp_path)):
+    with lock(Location.of(tmp_path)):
         assert not is_mistake(failure(train, make_config(clicks / "train", tmp_path)))
 
 

@@ -6,7 +6,7 @@ import torch
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import IdFeature, Inputs, Schema
-from shardrec.trainer.config import Config
+from shardrec.trainer.config.schema import Config
 
 USERS, ITEMS, BATCH, K, DEEP, HIDDEN = 7, 9, 5, 3, 2, [6, 4]
 SCHEMA = Schema(

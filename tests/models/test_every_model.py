@@ -7,10 +7,10 @@ import pytest
 
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
-from shardrec.trainer.config_file import load_config
-from shardrec.trainer.scoring import evaluate, predict
+from shardrec.trainer.build import load_run
+from shardrec.trainer.config.loading import load_config
+from shardrec.trainer.jobs.scoring import evaluate, predict
 from shardrec.trainer.train import train
-from shardrec.trainer.trained import load_run
 from tests.support.exports import events
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config, write

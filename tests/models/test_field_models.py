@@ -8,14 +8,14 @@ from torch.testing import assert_close
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, NUMBERS, DenseFeature, IdFeature, Inputs, Schema
-from shardrec.models.interaction import catalog as interaction
-from shardrec.models.interaction import collaborative_catalog
 from shardrec.models.layers import pairs
 from shardrec.models.layers.attention import PairAttention, attention_weights
 from shardrec.models.layers.cross import VectorCross
 from shardrec.models.layers.factorization import bi_interaction
 from shardrec.models.network import Network
 from shardrec.models.objectives import Binary
+from shardrec.models.ranking import catalog as ranking
+from shardrec.models.ranking import collaborative_catalog
 from tests.models import equations
 
 IDS = (IdFeature("a", "a", 7), IdFeature("b", "b", 5), IdFeature("c", "c", 4), IdFeature("axb", "axb", 9, cross=True))
@@ -157,7 +157,7 @@ def assert_equals_equation(name, changes, training, batch=4, schema=SCHEMA):
 
 
 def test_every_field_model_has_a_case():
-    assert {name for name, *_ in CASES} == interaction.MODELS.keys() - collaborative_catalog.MODELS.keys()
+    assert {name for name, *_ in CASES} == ranking.MODELS.keys() - collaborative_catalog.MODELS.keys()
 
 
 @every_case

@@ -13,7 +13,7 @@ from shardrec.models.regulariser import Regulariser
 from shardrec.sharding.backends import make_engine
 from shardrec.sharding.batch import id_order
 from shardrec.sharding.config import TablesConfig
-from shardrec.sharding.ranks import Ranks, join
+from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.shards import initialise
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.rows import Ragged, Rows

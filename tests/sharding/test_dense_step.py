@@ -9,7 +9,7 @@ from shardrec.models.sequence import dien
 from shardrec.models.sequence.recurrence import GRU
 from shardrec.sharding import step_buffers
 from shardrec.sharding.batch import id_order
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.rows import Ragged
 from shardrec.trainer.train import fitted_task, training_engine

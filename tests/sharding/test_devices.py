@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from shardrec.models.errors import HostError, UserError
-from shardrec.sharding import devices
-from shardrec.sharding.ranks import join
+from shardrec.sharding.distributed import devices
+from shardrec.sharding.distributed.ranks import join
 from tests.support.ranks import run_ranks
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nCompile with more."

@@ -9,13 +9,13 @@ import torch.distributed as dist
 
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import Lookup, Table
-from shardrec.sharding import exchanges
 from shardrec.sharding.batch import Batch
 from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.config import TablesConfig
-from shardrec.sharding.exchange_guard import guarded
-from shardrec.sharding.planner import Job, find_plan
-from shardrec.sharding.ranks import Ranks, join
+from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.sharding.planner import exchanges
+from shardrec.sharding.planner.planner import Job, find_plan
+from shardrec.sharding.sharded.exchange_guard import guarded
 from shardrec.sharding.zero_collision import KEYS
 from tests.sharding.cases import Case, batches
 from tests.support.ranks import run_ranks

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardrec.sharding.fabric import log_rate
-from shardrec.sharding.ranks import Ranks, join
+from shardrec.sharding.distributed.fabric import log_rate
+from shardrec.sharding.distributed.ranks import Ranks, join
 from tests.support.ranks import run_ranks
 
 
@@ -41,7 +41,7 @@ def test_all_ranks_get_the_rate_of_the_slowest():
 def test_gpus_on_several_hosts_warn_of_a_rate_like_tcps(monkeypatch, device, size, local_size, rate, line, leaving):
     said = []
     for level in ("info", "warning"):
-        monkeypatch.setattr(logging.getLogger("shardrec.sharding.fabric"), level, said.append)
+        monkeypatch.setattr(logging.getLogger("shardrec.sharding.distributed.fabric"), level, said.append)
     log_rate(Ranks(0, size, local_size, torch.device(device), all_to_all_rate=rate))
     assert line in said[0]
     assert [text.partition(" leaves")[0] for text in said[1:]] == ([f"only {leaving}"] if leaving else [])

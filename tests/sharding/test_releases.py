@@ -13,8 +13,10 @@ import torch
 from packaging.requirements import Requirement
 
 from shardrec.models.errors import HostError, UserError
-from shardrec.sharding import devices, fbgemm, releases
-from shardrec.trainer import doctor
+from shardrec.sharding import releases
+from shardrec.sharding.distributed import devices
+from shardrec.sharding.sharded import fbgemm
+from shardrec.trainer.jobs import doctor
 
 ROOT = Path(__file__).parents[2]
 GPU = torch.device("cuda", 0)

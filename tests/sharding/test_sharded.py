@@ -18,7 +18,7 @@ from shardrec.models.objectives import Binary
 from shardrec.sharding.backends import make_engine
 from shardrec.sharding.collections import KeyedBatch, ShardableModel
 from shardrec.sharding.config import TablesConfig
-from shardrec.sharding.ranks import Ranks, join
+from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.sharders import sharders
 from shardrec.sharding.shards import initialise
 from tests.sharding.cases import EXAMPLES, Case, batches, take_steps

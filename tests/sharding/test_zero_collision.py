@@ -13,15 +13,15 @@ from shardrec.sharding import slices
 from shardrec.sharding.backends import make_engine
 from shardrec.sharding.batch import id_order
 from shardrec.sharding.config import TablesConfig
-from shardrec.sharding.ranks import Ranks, join
+from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.shards import initialise
 from shardrec.sharding.zero_collision import KEYS
-from shardrec.trainer.checkpoints import Checkpoints
-from shardrec.trainer.config_file import override
+from shardrec.trainer.config.loading import override
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.rows import Ragged, Rows
-from shardrec.trainer.run_folder import RunFolder
-from shardrec.trainer.scoring import evaluate
+from shardrec.trainer.jobs.scoring import evaluate
+from shardrec.trainer.run.checkpoints import Checkpoints
+from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config

@@ -12,7 +12,7 @@ from unittest import mock
 import pyarrow.compute as pc
 
 from shardrec.launch import api
-from shardrec.trainer.progress import Progress
+from shardrec.trainer.run.progress import Progress
 from tests.stored.stopped import examples
 from tests.support.runs import make_config, write
 

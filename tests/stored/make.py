@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardrec.trainer.export.write import export
+from shardrec.trainer.jobs.export import export
 from shardrec.trainer.train import train
 from tests.support.exports import events, trainers_scores
 from tests.support.runs import make_config

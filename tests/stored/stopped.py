@@ -18,10 +18,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardrec.launch import api
+from shardrec.trainer.jobs.retrieve import retrieve
 from shardrec.trainer.loop import Loop
-from shardrec.trainer.preemption import Preempted
-from shardrec.trainer.progress import Progress
-from shardrec.trainer.retrieval.retrieve import retrieve
+from shardrec.trainer.run.preemption import Preempted
+from shardrec.trainer.run.progress import Progress
 from tests.stored.make import HERE
 from tests.support.resuming import after_step
 from tests.support.runs import make_config

@@ -12,12 +12,12 @@ from shardrec.launch import api
 from shardrec.models.layers.mlp import MLP
 from shardrec.models.model import Model
 from shardrec.models.options import MLPOptions
-from shardrec.sharding.plain import PlainEngine
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.checkpoint_migration import migrate_dense, parameter_order
-from shardrec.trainer.checkpoints import Checkpoints
-from shardrec.trainer.storage import Location
-from shardrec.trainer.trained import open_run
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.sharding.plain.engine import PlainEngine
+from shardrec.trainer.build import open_run
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.run.checkpoint_migration import migrate_dense, parameter_order
+from shardrec.trainer.run.checkpoints import Checkpoints
 from tests.support.resuming import latest
 
 STORED = Path(__file__).parent

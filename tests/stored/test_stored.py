@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardrec.launch import api
-from shardrec.trainer import checkpoints, run_folder
 from shardrec.trainer.export import folder as export_folder
 from shardrec.trainer.features import store
+from shardrec.trainer.run import checkpoints
+from shardrec.trainer.run import folder as run_folder
 
 FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
 FORMATS = {

@@ -10,11 +10,11 @@ from shardrec.models.layers.mlp import MLP
 from shardrec.models.options import MLPOptions
 from shardrec.models.retrieval.catalog import MODELS as RETRIEVAL_MODELS
 from shardrec.sharding.batch import id_order
-from shardrec.sharding.plain import PlainEngine
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.sharding.plain.engine import PlainEngine
+from shardrec.trainer.build import open_run
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.train import train
-from shardrec.trainer.trained import open_run
 from tests.support.runs import make_config, write
 
 OWN_MODEL = "tests.support.exports:Gated"

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.train import fitted_task
 from tests.support.runs import make_config, write
 

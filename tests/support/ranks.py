@@ -18,7 +18,9 @@ from shardrec.models.errors import UserError
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["shardrec.sharding.sharded", "shardrec.trainer.train", "shardrec.trainer.scoring"])
+CONTEXT.set_forkserver_preload(
+    ["shardrec.sharding.sharded.engine", "shardrec.trainer.train", "shardrec.trainer.jobs.scoring"]
+)
 
 
 def start_ranks(folder, size, function, *arguments):
@@ -87,7 +89,7 @@ def _start_cuda():
 
 
 def _rank(folder, rank, size, environment, function, arguments):
-    from shardrec.sharding.ranks import RENDEZVOUS, join
+    from shardrec.sharding.distributed.ranks import RENDEZVOUS, join
 
     os.environ.update(environment, RANK=str(rank), WORLD_SIZE=str(size))
     os.environ[RENDEZVOUS] = f"file://{folder}/rendezvous"

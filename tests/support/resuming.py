@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from shardrec.sharding import slices
-from shardrec.sharding.ranks import Ranks, join
-from shardrec.trainer.checkpoints import Checkpoints
+from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.trainer.io.storage import Location
 from shardrec.trainer.loop import Loop
-from shardrec.trainer.storage import Location
+from shardrec.trainer.run.checkpoints import Checkpoints
 from shardrec.trainer.train import train
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
 
 
 def program(name):

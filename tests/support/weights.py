@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from shardrec.sharding import slices
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.earlier_run import EarlierRun
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.run.earlier_run import EarlierRun
 from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config

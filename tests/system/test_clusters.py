@@ -15,11 +15,11 @@ from torchx.specs import macros
 from shardrec.launch import components
 from shardrec.launch.statuses import MISTAKE
 from shardrec.models.errors import UserError
-from shardrec.sharding.ranks import join
-from shardrec.trainer import claim
-from shardrec.trainer.config_file import load_config, override
-from shardrec.trainer.scoring import evaluate
-from shardrec.trainer.storage import Location
+from shardrec.sharding.distributed.ranks import join
+from shardrec.trainer.config.loading import load_config, override
+from shardrec.trainer.io import lock as locks
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.jobs.scoring import evaluate
 from shardrec.trainer.train import train
 from tests.support.damage import damage_the_second_file
 from tests.support.ranks import run_ranks
@@ -112,7 +112,7 @@ def test_slurm_does_not_requeue_a_job_whose_data_is_damaged(slurm, tmp_path):
 def test_slurm_does_not_requeue_a_mistake_that_one_node_finds_while_the_other_waits(slurm, clicks, tmp_path):
     (slurm.folder / "partly.py").write_text(
         "import os\n"
-        "from shardrec.models.interaction.fm import FM\n"
+        "from shardrec.models.ranking.fm import FM\n"
         "if os.environ.get('RANK') == '1':\n"
         "    import a_missing_package\n"
     )
@@ -190,10 +190,10 @@ def resume_on_s3(config, local):
     def second_job(_):
         if join().leader:
             with pytest.raises(UserError, match="another job is writing this run"):
-                claim.Lease(Location.of(config.out)).__enter__()
+                locks.Lease(Location.of(config.out)).__enter__()
 
     leases = Location.of(config.out) / ".lease"
-    with mock.patch.object(claim, "LEASE_SECONDS", 12), after_step(8, second_job):
+    with mock.patch.object(locks, "LEASE_SECONDS", 12), after_step(8, second_job):
         metrics = train(config)
     train(local)
     assert evaluate(config.out, config.data.valid) == pytest.approx(metrics["valid"])

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 from torchx.runner import get_runner
 
-from shardrec.trainer.retrieval.retrieve import retrieve
-from shardrec.trainer.retrieval.vectors import vectors
-from shardrec.trainer.scoring import evaluate, predict
+from shardrec.trainer.jobs.retrieve import retrieve
+from shardrec.trainer.jobs.scoring import evaluate, predict
+from shardrec.trainer.jobs.vectors import vectors
 from shardrec.trainer.train import train
 from tests.support.runs import make_config
 from tests.support.tastes import config_of, write_all

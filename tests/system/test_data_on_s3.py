@@ -6,12 +6,12 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
 
-from shardrec.trainer import storage
-from shardrec.trainer.config_file import load_config
+from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.convert.convert import convert
-from shardrec.trainer.scoring import predict
+from shardrec.trainer.io import storage
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.jobs.scoring import predict
 from shardrec.trainer.sequences.build import sequences
-from shardrec.trainer.storage import Location
 from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
 from tests.system.hosts import on_host, s3_host

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from shardrec.trainer.config_file import load_config
-from shardrec.trainer.synthetic import ClickLog, scaled_sizes
+from shardrec.trainer.config.loading import load_config
+from shardrec.trainer.data.synthetic import ClickLog, scaled_sizes
 from shardrec.trainer.train import train
 
 pytestmark = pytest.mark.system

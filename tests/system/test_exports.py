@@ -7,9 +7,9 @@ from pyarrow import fs
 
 from shardrec.models.errors import UserError
 from shardrec.trainer.export.scorer import Scorer
-from shardrec.trainer.export.write import export
-from shardrec.trainer.scoring import predict
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.jobs.export import export
+from shardrec.trainer.jobs.scoring import predict
 from shardrec.trainer.train import train
 from tests.support.exports import events, trained, trainers_scores
 from tests.support.ranks import run_ranks

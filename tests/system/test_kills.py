@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 
 from shardrec.sharding import slices
-from shardrec.sharding.ranks import join
-from shardrec.trainer.config_file import override
+from shardrec.sharding.distributed.ranks import join
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.io.storage import Location
 from shardrec.trainer.loop import Loop
-from shardrec.trainer.storage import Location
 from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks, start_ranks
 from tests.support.resuming import assert_same_state, latest, state, wait_for

@@ -14,7 +14,7 @@ from shardrec.models.fields import FieldModel
 from shardrec.models.options import FieldOptions
 from shardrec.trainer.export.onnx_inputs import onnx_feeds
 from shardrec.trainer.export.scorer import Scorer
-from shardrec.trainer.export.write import export
+from shardrec.trainer.jobs.export import export
 from tests.support.exports import FEATURES, RANKING_MODELS, events, requests, trained, trainers_scores
 
 pytestmark = pytest.mark.system

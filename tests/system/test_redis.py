@@ -14,9 +14,9 @@ import redis
 
 from examples.redis_client import rank
 from shardrec.models.errors import UserError
-from shardrec.trainer.retrieval.publish import publish
-from shardrec.trainer.retrieval.retrieve import retrieve
-from shardrec.trainer.retrieval.vectors import vectors
+from shardrec.trainer.jobs.publish import publish
+from shardrec.trainer.jobs.retrieve import retrieve
+from shardrec.trainer.jobs.vectors import vectors
 from tests.support.resuming import wait_for
 from tests.support.runs import shardrec, write
 from tests.support.tastes import read_vectors, watches

@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from examples.jd.prepare import prepare
-from shardrec.trainer.config_file import load_config
-from shardrec.trainer.retrieval.vectors import vectors
+from shardrec.trainer.config.loading import load_config
+from shardrec.trainer.jobs.vectors import vectors
 from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
 

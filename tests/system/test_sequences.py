@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import sequence_tasks
-from shardrec.trainer.config_file import load_config
+from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.train import train
 from tests.models.sequence.test_layers import assert_equal_with_gradients
 from tests.models.sequence.test_models import build, inputs_of, random_rows

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardrec.trainer.scoring import predict
+from shardrec.trainer.jobs.scoring import predict
 from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config, write

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from shardrec.models.errors import UserError
-from shardrec.sharding import exchanges
 from shardrec.sharding.cluster import Cluster
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.config_file import load_config
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.sharding.planner import exchanges
+from shardrec.trainer.build import load_run
+from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.planning import _task_without_data, plan
 from shardrec.trainer.train import fitted_task, train
-from shardrec.trainer.trained import load_run
 from tests.support.ranks import run_ranks
 
 H100S = Cluster.described("8x8", "h100")

@@ -16,9 +16,9 @@ from shardrec.launch.cli import app
 from shardrec.models.errors import UserError
 from shardrec.sharding.cluster import GIB, Cluster
 from shardrec.sharding.collections import Collections
-from shardrec.sharding.ranks import join
+from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.sharders import fuse_optimizer, sharders
-from shardrec.trainer.config_file import load_config
+from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.planning import _task_without_data, plan
 from shardrec.trainer.train import fitted_task, training_engine
 from tests.support.ranks import run_ranks

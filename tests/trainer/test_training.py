@@ -9,13 +9,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import UNSEEN_ROW
-from shardrec.sharding.plain import PlainEngine
-from shardrec.sharding.ranks import join
+from shardrec.sharding.distributed.ranks import join
+from shardrec.sharding.plain.engine import PlainEngine
 from shardrec.sharding.shards import WEIGHTS
-from shardrec.trainer import debug
-from shardrec.trainer.config import TrainConfig
-from shardrec.trainer.progress import rate_factor
-from shardrec.trainer.scoring import evaluate, predict
+from shardrec.trainer.config.schema import TrainConfig
+from shardrec.trainer.jobs import debug
+from shardrec.trainer.jobs.scoring import evaluate, predict
+from shardrec.trainer.run.progress import rate_factor
 from shardrec.trainer.train import fitted_task, train, training_engine
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config, write

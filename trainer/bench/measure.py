@@ -16,18 +16,19 @@ import numpy as np
 import torch
 
 from shardrec.sharding.batch import Batch
-from shardrec.sharding.fbgemm import fbgemm_fault, require_fbgemm
-from shardrec.sharding.plain import look_up
-from shardrec.sharding.ranks import join
-from shardrec.trainer import defaults, hardware
+from shardrec.sharding.distributed.ranks import join
+from shardrec.sharding.plain.engine import look_up
+from shardrec.sharding.sharded.fbgemm import fbgemm_fault, require_fbgemm
 from shardrec.trainer.bench import phases
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
+from shardrec.trainer.config import defaults
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.batches import steps as read_steps
-from shardrec.trainer.data.deal import Deal
+from shardrec.trainer.data.partition import EpochPartition
 from shardrec.trainer.loop import Loop
-from shardrec.trainer.monitor import Monitor
-from shardrec.trainer.progress import Progress
+from shardrec.trainer.run import hardware
+from shardrec.trainer.run.monitor import Monitor
+from shardrec.trainer.run.progress import Progress
 from shardrec.trainer.train import fitted_task, training_engine
 
 if TYPE_CHECKING:
@@ -75,9 +76,9 @@ class Bench:
     def read(self, steps: int, keep: bool = False) -> tuple[int, list[Batch]]:
         """Reads up to an epoch, and returns how many rows that was on all ranks."""
         source = self.task.source()
-        deal = Deal([(0, source.rows)], self.batch_size, self.ranks.size)
+        partition = EpochPartition([(0, source.rows)], self.batch_size, self.ranks.size)
         network, sampler = self.engine.network, self.task.sampler()
-        with closing(read_steps(source, deal, network, self.ranks, shuffle=(0, 0), sampler=sampler)) as coming:
+        with closing(read_steps(source, partition, network, self.ranks, shuffle=(0, 0), sampler=sampler)) as coming:
             batches = [step.batch for step in islice(coming, steps) if keep]
         return min(source.rows, steps * self.batch_size), batches
 

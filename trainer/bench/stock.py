@@ -17,9 +17,9 @@ from shardrec.models.network import Network
 from shardrec.sharding.batch import Batch, id_order
 from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.collections import KeyedBatch
-from shardrec.sharding.ranks import Ranks, table_group
+from shardrec.sharding.distributed.ranks import Ranks, table_group
 from shardrec.sharding.sharders import fuse_optimizer
-from shardrec.trainer.config import Config
+from shardrec.trainer.config.schema import Config
 
 Stock = tuple[list[nn.Module], nn.Module]
 """TorchRec collections, and a module from the batch's dense tensors and their outputs to logits and any other loss."""

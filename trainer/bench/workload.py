@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
-from shardrec.trainer.synthetic import ClickLog, scaled_sizes
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.synthetic import ClickLog, scaled_sizes
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.addresses import below
 from shardrec.trainer.convert.lists import BRACKETS
 from shardrec.trainer.convert.reading import Sources
 from shardrec.trainer.convert.schema import Columns
@@ -21,7 +20,8 @@ from shardrec.trainer.convert.sources import quoted
 from shardrec.trainer.convert.splits import Splitter
 from shardrec.trainer.data.frames import Data, Path, as_files
 from shardrec.trainer.data.split_writer import SPLITS, SplitWriter
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.addresses import below
+from shardrec.trainer.io.storage import Location
 
 log = logging.getLogger(__name__)
 
@@ -76,9 +76,9 @@ def _write(sources: Sources, columns: Columns, out: Location, settings: Settings
             if split or len(splitter.names) == 1:
                 writer.add(split or splits[0], rows)
             else:
-                dealt = splitter.deal(block)
+                assigned = splitter.assign(block)
                 for name in splitter.names:
-                    writer.add(name, rows.take(np.flatnonzero(dealt == SPLITS.index(name))))
+                    writer.add(name, rows.take(np.flatnonzero(assigned == SPLITS.index(name))))
         for split in splits:
             if not writer.rows[split]:
                 raise UserError(f"no row falls in the {split} split.")

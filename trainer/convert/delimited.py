@@ -17,7 +17,7 @@ from shardrec.models.errors import UserError
 from shardrec.trainer.convert import sources
 from shardrec.trainer.convert.settings import Settings
 from shardrec.trainer.convert.sources import MAX_COLUMNS, Block, first_true, quoted, read_lines, split_lines
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 INDEX = "__index_level_0__"
 """For a first column without a name, which is how pandas and R write row numbers. It is never inferred as a feature."""

@@ -14,7 +14,7 @@ from shardrec.trainer.convert import sources
 from shardrec.trainer.convert.delimited import find_layout
 from shardrec.trainer.convert.settings import Settings
 from shardrec.trainer.convert.sources import Block, first_true, quoted, read_lines, split_lines
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 CRITEO_COUNTS = [f"I{number}" for number in range(1, 14)]
 CRITEO_IDS = [f"C{number}" for number in range(1, 27)]

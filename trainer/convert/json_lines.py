@@ -13,7 +13,7 @@ from shardrec.trainer.convert import sources
 from shardrec.trainer.convert.json_arrow import ArrowParser
 from shardrec.trainer.convert.settings import Settings
 from shardrec.trainer.convert.sources import MAX_CELLS, MAX_COLUMNS, Block, quoted, read_lines, without_empty
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 

@@ -17,7 +17,7 @@ from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.listing import find_files, require_distinct
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 _OF_TABLES = ("delimiter", "quotes", "skip", "header", "columns")
 _OF_JSON = re.compile(r"\.(jsonl?|ndjson)(\.\w+)?$", re.IGNORECASE)
@@ -25,7 +25,7 @@ _OF_LIBFM = re.compile(r"\.(libfm|libsvm|svm)(\.\w+)?$", re.IGNORECASE)
 
 
 class Sources:
-    """The files of each split. Those under "" are dealt by the splitter, if there is one."""
+    """The files of each split. Those under "" are assigned by the splitter, if there is one."""
 
     def __init__(self, addresses: dict[str, Sequence[str]], settings: Settings) -> None:
         self.addresses, self.settings = addresses, settings

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardrec.models.errors import UserError, nearest
-from shardrec.trainer.command_settings import flag
+from shardrec.trainer.config.command_settings import flag
 from shardrec.trainer.convert import formats, lists
 from shardrec.trainer.convert.column_types import ColumnType, Place, has_decimal_commas
 from shardrec.trainer.convert.labels import Labels

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from shardrec.models.errors import UserError
 from shardrec.models.options import Many
-from shardrec.trainer.command_settings import CommandSettings, flag
+from shardrec.trainer.config.command_settings import CommandSettings, flag
 
 Format = Literal["csv", "tsv", "jsonl", "parquet", "criteo", "avazu", "movielens", "libfm"]
 Share = Annotated[float, Field(gt=0, lt=1)]

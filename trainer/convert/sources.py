@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 BLOCK_CHARACTERS = 4 << 20
 MAX_LINE_CHARACTERS = 16 << 20

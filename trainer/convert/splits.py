@@ -1,4 +1,4 @@
-"""Deals rows to train, valid and test: at random, or by time."""
+"""Assigns rows to train, valid and test: at random, or by time."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -40,7 +40,7 @@ class Splitter:
             if self.cuts[0] > self.cuts[1]:
                 raise UserError("--valid-from is later than --test-from.")
 
-    def deal(self, block: Block) -> np.ndarray:
+    def assign(self, block: Block) -> np.ndarray:
         """Each row's place in SPLITS."""
         keys = self._times(block) if self.column else self.random.random(len(block))
         return np.searchsorted(self.cuts, keys, side="right")

@@ -12,8 +12,8 @@ from torch import Tensor
 from shardrec.models.inputs import WEIGHT
 from shardrec.models.network import Network
 from shardrec.sharding.batch import Batch, id_order
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.data.deal import Deal
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.data.partition import EpochPartition
 from shardrec.trainer.data.prefetch import prefetch
 from shardrec.trainer.data.reader import Seed, Source
 from shardrec.trainer.data.rows import Ragged, Rows, cut, values_of
@@ -21,7 +21,7 @@ from shardrec.trainer.data.rows import Ragged, Rows, cut, values_of
 
 @dataclass(frozen=True)
 class Sampler:
-    """Changes each step's rows after they are dealt, to add negatives for example."""
+    """Changes each step's rows after they are read, to add negatives for example."""
 
     apply: Callable[[Rows, np.random.Generator], Rows]
     """Must return at least one row."""
@@ -73,7 +73,7 @@ def _ones(lookups: int, examples: int, pinned: bool) -> Tensor:
 
 def steps(
     source: Source,
-    deal: Deal,
+    partition: EpochPartition,
     network: Network,
     ranks: Ranks,
     *,
@@ -83,9 +83,9 @@ def steps(
     row_weight: float | None = None,
     background: bool = True,
 ) -> Generator[Step, None, None]:
-    """This rank's steps of `deal`. The ranks must draw them together if the sampler's growth varies.
+    """This rank's steps of `partition`. The ranks must draw them together if the sampler's growth varies.
 
-    `row_weight` is the weight that a dealt row is expected to have after sampling. A step's loss is divided by what its
+    `row_weight` is the weight that each row is expected to have after sampling. A step's loss is divided by what its
     rows are expected to weigh, or without it, by the number of its examples. Dividing by what they do weigh would
     take from a heavy row most of its weight.
     """
@@ -97,11 +97,11 @@ def steps(
     def prepare() -> Iterator[Step]:
         if on_gpu:  # To pin memory, a new thread would otherwise open a context on GPU 0.
             torch.cuda.set_device(ranks.device)
-        chunks = source.read(deal.share(ranks.rank), shuffle)
-        for step, rows in enumerate(cut(prefetch(chunks, 1) if background else chunks, deal.sizes(ranks.rank))):
+        chunks = source.read(partition.share(ranks.rank), shuffle)
+        for step, rows in enumerate(cut(prefetch(chunks, 1) if background else chunks, partition.sizes(ranks.rank))):
             filler = not len(rows)
             if filler:  # A row that this step holds anyway: Adam moves whatever it touches, even with no gradient.
-                stop = deal.share(0)[-1][1]
+                stop = partition.share(0)[-1][1]
                 rows = next(source.read([(stop - 1, stop)], shuffle)).slice(0, 1)
             if sampler:
                 rows = sampler.apply(rows, np.random.default_rng([*(shuffle or ()), 2, first_step + step, ranks.rank]))
@@ -113,7 +113,7 @@ def steps(
     growth = sampler.growth if sampler else 1
     spare_core = on_gpu or torch.get_num_threads() > 1
     for number, step in enumerate(prefetch(prepare(), 4) if background and spare_core else prepare()):
-        batch, dealt = step.batch, deal.step_rows(number)
+        batch, rows = step.batch, partition.step_rows(number)
         if growth is None:
             mine = torch.zeros(2, ranks.size, dtype=torch.float64)
             mine[0, ranks.rank] = batch.examples
@@ -121,8 +121,8 @@ def steps(
             sizes, weights = ranks.sum(mine)
             batch.stride, total = int(sizes.max()), float(weights.sum())
         else:
-            batch.stride, total = -(-dealt // ranks.size) * growth, dealt * growth
+            batch.stride, total = -(-rows // ranks.size) * growth, rows * growth
         if row_weight is not None:
-            total = dealt * row_weight
+            total = rows * row_weight
         batch.scale = ranks.size / total if total else 0.0
         yield step

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardrec.models.errors import UserError, nearest
-from shardrec.trainer.addresses import without_query
 from shardrec.trainer.data.listing import find_files, require_distinct
 from shardrec.trainer.data.retyped import TEXT, as_lists, find_spellings, is_list, spelt
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.addresses import without_query
+from shardrec.trainer.io.storage import Location
 
 _TEXT_DATA = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|data|dat|libfm)(\.(gz|zst|bz2))?$", re.IGNORECASE)
 _NOTES = re.compile(r"\.(txt|json)$", re.IGNORECASE)

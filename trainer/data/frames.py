@@ -14,9 +14,9 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.addresses import below
 from shardrec.trainer.data.row_groups import write_batches
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.addresses import below
+from shardrec.trainer.io.storage import Location
 
 
 class Frame(Protocol):

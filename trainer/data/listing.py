@@ -11,7 +11,7 @@ from pyarrow import fs
 
 from shardrec.models.errors import UserError
 from shardrec.trainer.data.table_formats import find_tables, live_files
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 UNFINISHED = "_UNFINISHED"
 """Marks a folder while its files get their names, one at a time."""

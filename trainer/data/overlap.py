@@ -4,9 +4,9 @@ import logging
 from collections.abc import Mapping
 
 from shardrec.models.errors import UserError
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.fingerprint import fingerprints
+from shardrec.trainer.data.fingerprint import fingerprints
 
 log = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ import pyarrow.parquet as pq
 
 from shardrec.models.errors import UserError
 from shardrec.trainer.data.bad_value import BadValue
-from shardrec.trainer.data.deal import Span
 from shardrec.trainer.data.files import DataFile, Dataset
+from shardrec.trainer.data.partition import Span
 from shardrec.trainer.data.prefetch import prefetch, workers
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 LANES = 4
 WINDOW_ROWS = 1 << 18

@@ -6,7 +6,7 @@ from contextlib import closing
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 _GROUP_ROWS = 1 << 16
 _GROUP_BYTES = 32 << 20

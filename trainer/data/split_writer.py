@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardrec.trainer.data.listing import UNFINISHED
 from shardrec.trainer.data.row_groups import RowGroupWriter
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 SPLITS = ("train", "valid", "test")
 

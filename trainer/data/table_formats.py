@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from shardrec.models.errors import UserError, import_extra
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 DELTA = "Delta Lake"
 _LOGS = {

@@ -9,11 +9,11 @@ import torch
 
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import WEIGHT
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.features.sample import own_rows
+from shardrec.trainer.data.scans import own_rows
 
 
 @dataclass(frozen=True)

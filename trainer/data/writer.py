@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.listing import UNFINISHED
 from shardrec.trainer.data.row_groups import write_batches
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 JOB_ID = "TORCHX_JOB_ID"
 """The variable that has the same value in every attempt at one job."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from pyarrow import fs
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 FORMAT = 1
 MANIFEST = "export.json"

@@ -15,7 +15,7 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import Inputs
 from shardrec.models.model import Model
 from shardrec.sharding.batch import Batch, id_order
-from shardrec.sharding.plain import look_up
+from shardrec.sharding.plain.engine import look_up
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.prefetch import prefetch
@@ -28,7 +28,7 @@ from shardrec.trainer.export.tables import MappedTables
 from shardrec.trainer.features.coverage import report_unknown
 from shardrec.trainer.features.store import load_features
 from shardrec.trainer.features.transform import Features
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 MODEL_ROWS = {"cpu": 2048, "cuda": 16_384}
 """Rows in one pass of the model."""

@@ -20,7 +20,7 @@ from shardrec.sharding import slices
 from shardrec.sharding.shards import WEIGHTS, Shard
 
 if TYPE_CHECKING:
-    from shardrec.trainer.checkpoints import Checkpoint
+    from shardrec.trainer.run.checkpoints import Checkpoint
 
 BLOCK_BYTES = 64 << 20
 

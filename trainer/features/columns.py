@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardrec.trainer.config.features import MAX_LIST_LENGTH
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.retyped import as_lists, is_list
 from shardrec.trainer.data.rows import offsets_of, ranges
-from shardrec.trainer.features.config import MAX_LIST_LENGTH
 from shardrec.trainer.features.keys import can_be_ids
 
 _ID_NAME = re.compile(r"(^|[_\W])(id|ID|Id|uid|key|code|sku|zip)s?$|[a-z](Id|ID)s?$")

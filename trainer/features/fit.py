@@ -1,4 +1,4 @@
-"""Fits features to the training data. Each rank scans its own stretch, and the result is that of one rank."""
+"""Fits features to the training data. Each rank scans its own span, and the result is that of one rank."""
 
 import logging
 import math
@@ -13,17 +13,17 @@ import pyarrow as pa
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, MISSING_ROW, UNSEEN_ROW, WEIGHT
 from shardrec.models.regulariser import COUNT_SLOTS
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.config.features import Feature, table_owners
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.scans import SAMPLE_ROWS, own_span, sample_rows, sampled
 from shardrec.trainer.features import columns
-from shardrec.trainer.features.config import Feature, table_owners
 from shardrec.trainer.features.counting import MIN_COUNT, KeyCounter, RowCounter, TextFinder, fold_counts
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.numbers import BUCKETS, NumberFit
-from shardrec.trainer.features.sample import SAMPLE_ROWS, own_span, sample_rows, sampled
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.features.trees import LEAVES, TREES, Trees, fit_trees
 from shardrec.trainer.features.vectors import VectorFit

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardrec.models.errors import UserError, nearest
-from shardrec.trainer.config import DataConfig
+from shardrec.trainer.config.features import MAX_FEATURES, Feature, check_features
+from shardrec.trainer.config.schema import DataConfig
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.features import columns
-from shardrec.trainer.features.config import MAX_FEATURES, Feature, check_features
 from shardrec.trainer.features.padding import point_out_padding
 from shardrec.trainer.features.peek import peek
 from shardrec.trainer.features.readings import HISTORY_WORDS, LATER_TIMES, Readings, plain_type, readings_of

@@ -6,10 +6,10 @@ import logging
 import numpy as np
 import pyarrow as pa
 
+from shardrec.trainer.config.features import Feature
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.features import columns
-from shardrec.trainer.features.config import Feature
 from shardrec.trainer.features.keys import hashed_ids
 from shardrec.trainer.features.peek import peek
 from shardrec.trainer.features.transform import Features

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardrec.trainer.config.features import Feature
 from shardrec.trainer.features import columns, times
-from shardrec.trainer.features.config import Feature
 from shardrec.trainer.features.keys import can_be_ids, is_text
 from shardrec.trainer.features.label_evidence import may_have_steps, may_have_trend
 from shardrec.trainer.features.vectors import SHORT, is_embedding

@@ -6,13 +6,13 @@ from typing import Any
 import pyarrow as pa
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.features.config import Feature
+from shardrec.trainer.config.features import Feature
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.numbers import NumberFit
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.features.trees import Splits, Trees
 from shardrec.trainer.features.vectors import VectorFit
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
 
 FORMAT = 2
 

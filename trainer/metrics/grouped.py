@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.features.keys import mix
 
 PARTITION_ROWS = 1 << 20

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.metrics.auc import ScoreSketch
 
 Metrics = dict[str, float | int | None]

@@ -10,16 +10,16 @@ import pyarrow.compute as pc
 import yaml
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.addresses import absolute, below
-from shardrec.trainer.config import TOP_K
+from shardrec.trainer.config.schema import TOP_K
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.frames import Data, Path, as_files
 from shardrec.trainer.data.split_writer import SPLITS, SplitWriter
+from shardrec.trainer.io.addresses import absolute, below
+from shardrec.trainer.io.storage import Location
 from shardrec.trainer.sequences.events import EVENT, LABEL, EventLog, history_name
 from shardrec.trainer.sequences.settings import Settings
 from shardrec.trainer.sequences.timeline import timeline
 from shardrec.trainer.sequences.windows import examples
-from shardrec.trainer.storage import Location
 
 CONFIG = "din.yaml"
 BATCH_ITEMS = 1 << 20

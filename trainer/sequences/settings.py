@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from shardrec.models.options import Many
-from shardrec.trainer.command_settings import CommandSettings
-from shardrec.trainer.features.config import MAX_LIST_LENGTH
+from shardrec.trainer.config.command_settings import CommandSettings
+from shardrec.trainer.config.features import MAX_LIST_LENGTH
 
 MAX_NEGATIVES = 10_000
 

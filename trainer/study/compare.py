@@ -10,17 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.models.errors import UserError
-from shardrec.sharding.ranks import Ranks, join
-from shardrec.trainer.addresses import below
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import override
+from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.trainer.build import load_run, open_run
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.kept import KEPT
 from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.io.addresses import below
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.jobs.scoring import source_keeping
 from shardrec.trainer.metrics.direction import cost
-from shardrec.trainer.run_folder import RunFolder
-from shardrec.trainer.scoring import source_keeping
-from shardrec.trainer.storage import Location
-from shardrec.trainer.study.entrants import BASELINE, folder_name
+from shardrec.trainer.run.folder import RunFolder
+from shardrec.trainer.study.candidates import BASELINE, folder_name
 from shardrec.trainer.study.folder import fitting_settings, study_folder
 from shardrec.trainer.study.intervals import Estimate, estimate
 from shardrec.trainer.study.results import Comparison
@@ -28,7 +29,6 @@ from shardrec.trainer.study.sample import has_negatives, labelled, predictions_f
 from shardrec.trainer.tasks.ranking import RankingTask
 from shardrec.trainer.tasks.task import make_task
 from shardrec.trainer.train import train
-from shardrec.trainer.trained import load_run, open_run
 
 FORMAT = 1
 INTERVAL_ROWS = 2_000_000
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def compare(configs: dict[str, Config], out: str) -> Comparison:
-    """Trains or resumes each of `entrants` in a folder of its own, as one rank of the current job."""
+    """Trains or resumes each of `candidates` in a folder of its own, as one rank of the current job."""
     ranks = join()
     configs, ranking = _one_family(configs, ranks)
     data = next(iter(configs.values())).data

@@ -6,12 +6,12 @@ from typing import Any
 
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
-from shardrec.models.interaction.collaborative_catalog import LeavesOptions, PairOptions
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.claim import claim
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import as_tree
-from shardrec.trainer.storage import Location
+from shardrec.models.ranking.collaborative_catalog import LeavesOptions, PairOptions
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.config.loading import as_tree
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.io.lock import lock
+from shardrec.trainer.io.storage import Location
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def study_folder(out: str, command: str, ranks: Ranks) -> Iterator[Location]:
         marker = root / f".shardrec-{command}"
         if not marker.exists() and (root.is_file() or any(not c.name.startswith(".") for c in root.children())):
             raise UserError(f"{root} is in use, and not by shardrec {command}. Give a new folder as out.")
-        stack.enter_context(claim(root))
+        stack.enter_context(lock(root))
         marker.write(b"")
 
     with ExitStack() as stack:

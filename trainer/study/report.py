@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from shardrec.models.errors import UserError, import_extra
+from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.engine import Engine
-from shardrec.sharding.ranks import join
-from shardrec.trainer.config_file import as_tree, dump_yaml
+from shardrec.trainer.build import load_run
+from shardrec.trainer.config.loading import as_tree, dump_yaml
 from shardrec.trainer.data.frames import Path
-from shardrec.trainer.run_folder import RunFolder
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.study import findings
 from shardrec.trainer.study.intervals import estimate
 from shardrec.trainer.study.plots import Plots, read_curves
 from shardrec.trainer.study.sample import draw, has_negatives, labelled, predict_batch, target_columns
 from shardrec.trainer.tasks.ranking import RankingTask
-from shardrec.trainer.trained import load_run
 
 SAMPLE_ROWS = 200_000
 SHUFFLED_ROWS = 1_000_000

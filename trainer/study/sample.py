@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.sharding.engine import Engine
-from shardrec.trainer.data.deal import Span
+from shardrec.trainer.data.partition import Span
 from shardrec.trainer.data.reader import Encode, ParquetSource, Seed, Source
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features import columns
@@ -36,7 +36,7 @@ def has_negatives(task: RankingTask, addresses: Sequence[str]) -> bool:
 
 
 def draw(task: RankingTask, addresses: Sequence[str], names: Sequence[str], most: int) -> pa.RecordBatch:
-    """About `most` random rows, or all. Of large data, only some evenly spaced stretches are scanned."""
+    """About `most` random rows, or all. Of large data, only some evenly spaced spans are scanned."""
     data = task.dataset(addresses)
     data.require(names)
     types = {name: data.common_type(name) for name in names}

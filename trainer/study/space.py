@@ -8,9 +8,9 @@ from typing import Any, get_args
 import yaml
 
 from shardrec.models.errors import UserError
-from shardrec.models.interaction.options import NONOptions, Operation
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import as_tree, override
+from shardrec.models.ranking.options import NONOptions, Operation
+from shardrec.trainer.config.loading import as_tree, override
+from shardrec.trainer.config.schema import Config
 
 Space = Mapping[str, tuple[float, float] | list[Any]]
 """By dotted key: a tuple of the lowest and highest value, or a list of choices."""

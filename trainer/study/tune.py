@@ -5,21 +5,22 @@ from functools import partial
 from typing import Any
 
 from shardrec.models.errors import UserError, import_extra
-from shardrec.sharding.ranks import Ranks, join
-from shardrec.trainer import defaults, hardware
-from shardrec.trainer.addresses import below, refuse_credentials
-from shardrec.trainer.config import Config
-from shardrec.trainer.config_file import as_tree, dump_yaml, flatten, from_tree, override
-from shardrec.trainer.fingerprint import changes, fingerprints
+from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.trainer.config import defaults
+from shardrec.trainer.config.loading import as_tree, dump_yaml, flatten, from_tree, override
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.fingerprint import changes, fingerprints
+from shardrec.trainer.io.addresses import below, refuse_credentials
+from shardrec.trainer.io.storage import Location
 from shardrec.trainer.loop import total_steps
 from shardrec.trainer.metrics.direction import cost
 from shardrec.trainer.metrics.pointwise import Metrics
-from shardrec.trainer.preemption import Preempted
-from shardrec.trainer.progress import Diverged
-from shardrec.trainer.run_folder import RunFolder
-from shardrec.trainer.storage import Location
-from shardrec.trainer.study.advisor import Advisor, Trial
+from shardrec.trainer.run import hardware
+from shardrec.trainer.run.folder import RunFolder
+from shardrec.trainer.run.preemption import Preempted
+from shardrec.trainer.run.progress import Diverged
 from shardrec.trainer.study.folder import fitting_settings, study_folder
+from shardrec.trainer.study.optuna_search import OptunaSearch, Trial
 from shardrec.trainer.study.results import Search
 from shardrec.trainer.study.space import default_space, value_of
 from shardrec.trainer.train import fitted_task, train
@@ -84,7 +85,7 @@ class _Searcher:
         self.cost = partial(cost, self.metric)
         self.space = self.record["space"] = stored["space"] if stored else space or default_space(self.resolved)
         self.trials: list[Trial] = stored["trials"] if stored else []
-        self.advisor = Advisor(self.space, self.cost, train.seed)
+        self.search = OptunaSearch(self.space, self.cost, train.seed)
 
     def run(self, trials: int) -> Search:
         while self._running() or (len(self.trials) < trials and self._begin()):
@@ -101,7 +102,7 @@ class _Searcher:
     def _begin(self) -> bool:
         """The first trial is the config as it is, so the best is never worse than that."""
         own = {key: value_of(self.resolved, key) for key in self.space}
-        settings = self.ranks.from_leader(lambda: self.advisor.suggest(self.trials) if self.trials else own)
+        settings = self.ranks.from_leader(lambda: self.search.suggest(self.trials) if self.trials else own)
         if settings is None:
             log.info("Every setting in the search space has been tried.")
             return False
@@ -139,7 +140,7 @@ class _Searcher:
             raise UserError(f"{self.metric} is undefined on data.valid, so trials cannot be judged. Set train.monitor.")
         self.trials[-1]["history"][str(step)] = metrics[self.metric]
         self._write_record()
-        if self.ranks.from_leader(lambda: self.advisor.should_prune(self.trials)):
+        if self.ranks.from_leader(lambda: self.search.should_prune(self.trials)):
             raise _Pruned
 
     def _best(self) -> Trial | None:

@@ -10,15 +10,15 @@ from shardrec.models.errors import UserError, nearest
 from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS, Lookup, Schema
 from shardrec.models.retrieval.airbnb import own_context_of
 from shardrec.models.retrieval.catalog import AirbnbOptions
+from shardrec.trainer.config.features import Feature
 from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.rows import Ragged, Rows
-from shardrec.trainer.features.config import Feature
-from shardrec.trainer.retrieval.choices import Choices
-from shardrec.trainer.retrieval.items import similar_items
-from shardrec.trainer.retrieval.lists import spread
-from shardrec.trainer.retrieval.sessions import Sessions, split
-from shardrec.trainer.retrieval.windows import blocked, session_blocks
+from shardrec.trainer.features.items import similar_items
+from shardrec.trainer.sampling.lists import spread
+from shardrec.trainer.sampling.sessions import Sessions, split
+from shardrec.trainer.sampling.weighted import WeightedSampler
+from shardrec.trainer.sampling.windows import blocked, session_blocks
 from shardrec.trainer.tasks.item2vec import Item2VecTask
 from shardrec.trainer.tasks.retrieval import COUNTS
 
@@ -54,7 +54,7 @@ class AirbnbTask(Item2VecTask[AirbnbOptions]):
     def sampler(self) -> Sampler:
         options, markets, chances = self.options, self.sides[self.options.market], self.chances()
         draws = math.ceil(options.market_negatives)
-        noise, local = Choices.of(chances), Choices.of(chances, markets)
+        noise, local = WeightedSampler.of(chances), WeightedSampler.of(chances, markets)
 
         def lay_out(rows: Rows, random: np.random.Generator) -> Rows:
             sessions, booked = split(rows)

@@ -6,9 +6,9 @@ from shardrec.models.retrieval.catalog import WalkOptions
 from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.retrieval.choices import Choices
-from shardrec.trainer.retrieval.graph import WALKS, Walks
-from shardrec.trainer.retrieval.windows import walk_blocks
+from shardrec.trainer.sampling.graph import WALKS, Walks
+from shardrec.trainer.sampling.weighted import WeightedSampler
+from shardrec.trainer.sampling.windows import walk_blocks
 from shardrec.trainer.tasks.graph import GraphTask
 from shardrec.trainer.tasks.skip_gram import SkipGramTask
 
@@ -18,7 +18,7 @@ class DeepWalkTask(GraphTask[WalkOptions], SkipGramTask[WalkOptions]):
         return Walks(self.graph, self.options.walks, self.options.length)
 
     def sampler(self) -> Sampler:
-        noise = Choices.of(self.chances())
+        noise = WeightedSampler.of(self.chances())
 
         def lay_out(rows: Rows, random: np.random.Generator) -> Rows:
             blocks = walk_blocks(rows[WALKS], self.options.window)

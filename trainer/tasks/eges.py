@@ -4,9 +4,9 @@ import numpy as np
 
 from shardrec.models.retrieval.sides import WARM
 from shardrec.trainer.data.rows import Ragged, Rows
-from shardrec.trainer.retrieval.items import side_columns
-from shardrec.trainer.retrieval.lists import as_lists
-from shardrec.trainer.retrieval.windows import Blocks
+from shardrec.trainer.features.items import side_columns
+from shardrec.trainer.sampling.lists import as_lists
+from shardrec.trainer.sampling.windows import Blocks
 from shardrec.trainer.tasks.deepwalk import DeepWalkTask
 from shardrec.trainer.tasks.retrieval import COUNTS
 

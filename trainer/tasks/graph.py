@@ -6,9 +6,9 @@ from typing import TypeVar
 import numpy as np
 
 from shardrec.models.retrieval.catalog import GraphOptions
+from shardrec.trainer.config.features import Feature
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.features.config import Feature
-from shardrec.trainer.retrieval.graph import Graph
+from shardrec.trainer.sampling.graph import Graph
 from shardrec.trainer.tasks.item_vectors import EDGES, ItemVectorTask
 
 WEIGHT_COLUMN = "weight"

@@ -9,10 +9,10 @@ from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource, Source
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.features.sample import own_span
-from shardrec.trainer.retrieval.choices import Choices
-from shardrec.trainer.retrieval.sessions import Sessions, split
-from shardrec.trainer.retrieval.windows import session_blocks
+from shardrec.trainer.data.scans import own_span
+from shardrec.trainer.sampling.sessions import Sessions, split
+from shardrec.trainer.sampling.weighted import WeightedSampler
+from shardrec.trainer.sampling.windows import session_blocks
 from shardrec.trainer.tasks.retrieval import COUNTS
 from shardrec.trainer.tasks.skip_gram import SkipGramOptionsT, SkipGramTask
 
@@ -36,7 +36,7 @@ class Item2VecTask(SkipGramTask[SkipGramOptionsT]):
         return ParquetSource(data, sessions.columns(), sessions.encode, torch.get_num_threads())
 
     def sampler(self) -> Sampler:
-        noise = Choices.of(self.chances())
+        noise = WeightedSampler.of(self.chances())
 
         def lay_out(rows: Rows, random: np.random.Generator) -> Rows:
             blocks = session_blocks(split(rows)[0], self.options.window)

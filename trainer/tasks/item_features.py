@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardrec.models.inputs import NUMBERS
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.data.negatives import ITEM, USER
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.reader import Source
-from shardrec.trainer.data.reservoir import Pairs, PairSample, prioritised
 from shardrec.trainer.data.rows import Ragged, Rows
 from shardrec.trainer.features.keys import mix
 from shardrec.trainer.features.transform import Features
+from shardrec.trainer.sampling.negatives import ITEM, USER
+from shardrec.trainer.sampling.reservoir import Pairs, PairSample, prioritised
 
 _STANDARD_ERRORS = 4
 _DETERMINED = 0.8

@@ -16,18 +16,17 @@ from shardrec.models.objectives import Objective
 from shardrec.models.retrieval.catalog import GraphOptions, SessionOptions
 from shardrec.models.retrieval.objectives import NegativeSampling
 from shardrec.sharding.engine import Engine
+from shardrec.trainer.config.features import Feature
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Ragged, Rows
-from shardrec.trainer.features import columns
-from shardrec.trainer.features.config import Feature
+from shardrec.trainer.features import columns, items
 from shardrec.trainer.features.counting import fold_counts
 from shardrec.trainer.features.infer import choose_features
+from shardrec.trainer.metrics.links import LinkMetrics
 from shardrec.trainer.metrics.pointwise import Metrics
-from shardrec.trainer.retrieval import items
-from shardrec.trainer.retrieval.catalogue import Catalogue
-from shardrec.trainer.retrieval.links import LinkMetrics
-from shardrec.trainer.retrieval.sessions import Sessions, consecutive
+from shardrec.trainer.sampling.sessions import Sessions, consecutive
+from shardrec.trainer.search.exact import ExactTopK
 from shardrec.trainer.tasks.retrieval import COUNTS, Queries, RetrievalTask
 
 EDGES = ("sources", "targets", "weights")
@@ -137,7 +136,7 @@ class ItemVectorTask(RetrievalTask[SessionOptionsT]):
         return (metrics.get("auc") or 1) <= 0.5
 
     def queries(
-        self, engine: Engine, catalogue: Callable[[], Catalogue], data: Dataset, keep: Sequence[str]
+        self, engine: Engine, catalogue: Callable[[], ExactTopK], data: Dataset, keep: Sequence[str]
     ) -> Iterator[Queries]:
         item = self.features.column(self.options.item)
         for column in (self.options.session, item, self.edge_columns[0]):  # Beside a session, an item is its answer.

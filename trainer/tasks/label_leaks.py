@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.models.inputs import LABEL
-from shardrec.trainer.data.digests import digests
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource
-from shardrec.trainer.data.reservoir import sample_size
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features import columns
+from shardrec.trainer.features.digests import digests
 from shardrec.trainer.features.fit import Target
 from shardrec.trainer.metrics.auc import ScoreSketch
+from shardrec.trainer.sampling.reservoir import sample_size
 
 _PLACES = 16
 _BINS = 64
@@ -45,7 +45,7 @@ def _numbers_key(name: str) -> str:
 
 
 def _sample(names: list[str], target: Target, data: Dataset) -> Rows:
-    """Evenly spaced stretches, since files may be sorted by the label."""
+    """Evenly spaced spans, since files may be sorted by the label."""
 
     def encode(batch: pa.RecordBatch) -> Rows:
         found = {name: digests(name, batch[name]) for name in names}

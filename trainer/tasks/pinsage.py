@@ -14,11 +14,11 @@ from shardrec.models.retrieval.sides import WARM
 from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.retrieval.choices import Choices
-from shardrec.trainer.retrieval.graph import EPOCH, WALKS, Walks
-from shardrec.trainer.retrieval.items import side_columns
-from shardrec.trainer.retrieval.lists import spread
-from shardrec.trainer.retrieval.neighbours import HARD_CANDIDATES, Neighbours, distinct
+from shardrec.trainer.features.items import side_columns
+from shardrec.trainer.sampling.graph import EPOCH, WALKS, Walks
+from shardrec.trainer.sampling.lists import spread
+from shardrec.trainer.sampling.neighbours import HARD_CANDIDATES, Neighbours, distinct
+from shardrec.trainer.sampling.weighted import WeightedSampler
 from shardrec.trainer.tasks.graph import GraphTask
 from shardrec.trainer.tasks.retrieval import COUNTS
 
@@ -41,7 +41,7 @@ class PinSageTask(GraphTask[PinSageOptions]):
         return Walks(self.graph, self.options.walks, 2)
 
     def sampler(self) -> Sampler:
-        options, noise = self.options, Choices.of(self.arrays[COUNTS] > 0)
+        options, noise = self.options, WeightedSampler.of(self.arrays[COUNTS] > 0)
 
         def add_negatives(rows: Rows, random: np.random.Generator) -> Rows:
             pairs, count = rows[WALKS], min(int(rows[EPOCH][0]), options.hard_negatives)

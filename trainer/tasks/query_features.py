@@ -13,18 +13,18 @@ import pyarrow as pa
 
 from shardrec.models.errors import UserError, nearest
 from shardrec.models.retrieval.catalog import YouTubeOptions
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.data.digests import NULL, digests
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.config.features import Feature
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.negatives import ITEM, USER
 from shardrec.trainer.data.reader import ParquetSource, Source
-from shardrec.trainer.data.reservoir import PairSample, prioritised, sample_size
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features import columns
-from shardrec.trainer.features.config import Feature
+from shardrec.trainer.features.digests import NULL, digests
 from shardrec.trainer.features.transform import Features
-from shardrec.trainer.retrieval.lists import as_lists, owners_of
-from shardrec.trainer.retrieval.positives import is_positive
+from shardrec.trainer.sampling.lists import as_lists, owners_of
+from shardrec.trainer.sampling.negatives import ITEM, USER
+from shardrec.trainer.sampling.positives import is_positive
+from shardrec.trainer.sampling.reservoir import PairSample, prioritised, sample_size
 
 _USER_NAME = re.compile(r"user(_?id)?|uid", re.IGNORECASE)
 _HISTORY_NAME = re.compile(r"hist(ory)?_.+|.+_hist(ory)?", re.IGNORECASE)

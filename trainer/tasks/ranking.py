@@ -11,26 +11,26 @@ import torch
 
 from shardrec.models.errors import UserError, nearest
 from shardrec.models.inputs import LABEL, WEIGHT
-from shardrec.models.interaction.collaborative_catalog import PairOptions
 from shardrec.models.objectives import Binary, Objective, SquaredError
+from shardrec.models.ranking.collaborative_catalog import PairOptions
 from shardrec.sharding.engine import Engine
-from shardrec.trainer import next_day
-from shardrec.trainer.config import TOP_K
+from shardrec.trainer.config.schema import TOP_K
 from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.negatives import ITEM, USER, Negatives, down_sampler, identities
 from shardrec.trainer.data.reader import ParquetSource, Source
-from shardrec.trainer.data.reservoir import sample_size
 from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.scans import own_rows
 from shardrec.trainer.data.weights import Weights, measure_weights
-from shardrec.trainer.earlier_run import EarlierRun
 from shardrec.trainer.features.fit import Target, fit_features
 from shardrec.trainer.features.keys import hashed_ids
-from shardrec.trainer.features.sample import own_rows
-from shardrec.trainer.intercept import WeightedSample
 from shardrec.trainer.metrics.grouped import GroupedMetrics
 from shardrec.trainer.metrics.pointwise import BinaryMetrics, Metrics, RegressionMetrics, entropy
-from shardrec.trainer.progress import Diverged
+from shardrec.trainer.run import warm_start
+from shardrec.trainer.run.earlier_run import EarlierRun
+from shardrec.trainer.run.progress import Diverged
+from shardrec.trainer.sampling.negatives import ITEM, USER, Negatives, down_sampler, identities
+from shardrec.trainer.sampling.reservoir import sample_size
+from shardrec.trainer.tasks.intercept import WeightedSample
 from shardrec.trainer.tasks.item_features import Dependence, dependences
 from shardrec.trainer.tasks.label_leaks import label_leaks
 from shardrec.trainer.tasks.ranking_features import pruned, ranking_features
@@ -72,10 +72,10 @@ class RankingTask(Task):
         data.require(target.columns() if target else ())
         if config.start_from:
             earlier = EarlierRun.open(config.start_from, self.ranks)
-            next_day.require_same_model(config, earlier)
+            warm_start.require_same_model(config, earlier)
             known, limit = earlier.features, config.data.max_vocabulary
             self.features = fit_features(known.specs, data, self.ranks, limit, target, known=known)
-            next_day.remember(self.features, known)
+            warm_start.remember(self.features, known)
             return
         self.features = self.fit_features(self.ranks.from_leader(lambda: ranking_features(config, data)), data, target)
         valid = self.dataset(config.data.valid) if config.data.valid else None

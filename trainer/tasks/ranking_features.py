@@ -3,12 +3,12 @@
 import logging
 
 from shardrec.models.errors import UserError, nearest
-from shardrec.models.interaction.collaborative_catalog import LEAVES, LeavesOptions, PairOptions
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.config import Config
+from shardrec.models.ranking.collaborative_catalog import LEAVES, LeavesOptions, PairOptions
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.config.features import Feature
+from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.features import columns
-from shardrec.trainer.features.config import Feature
 from shardrec.trainer.features.coverage import report_unknown, sample_for
 from shardrec.trainer.features.infer import choose_features
 from shardrec.trainer.features.prune import useless, without

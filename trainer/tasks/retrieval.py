@@ -17,21 +17,21 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import RESERVED_ROWS, Lookup, Table
 from shardrec.models.network import Result
 from shardrec.models.retrieval.catalog import RetrievalOptions
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
-from shardrec.sharding.exchanges import USUAL_LENGTH, inference_rows
-from shardrec.sharding.ranks import Ranks
-from shardrec.trainer.config import Config
+from shardrec.sharding.planner.exchanges import USUAL_LENGTH, inference_rows
+from shardrec.trainer.config.features import Feature
+from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.batches import Sampler
-from shardrec.trainer.data.deal import Deal, Span
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.kept import keeping
+from shardrec.trainer.data.partition import EpochPartition, Span
 from shardrec.trainer.data.reader import ParquetSource, Seed
 from shardrec.trainer.data.rows import Ragged, Rows, cut, offsets_of
-from shardrec.trainer.features.config import Feature
 from shardrec.trainer.features.ids import IdSpace
-from shardrec.trainer.retrieval.catalogue import Catalogue, in_step
-from shardrec.trainer.retrieval.lists import item_lists, no_lists, owners_of
-from shardrec.trainer.storage import Location
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.sampling.lists import item_lists, no_lists, owners_of
+from shardrec.trainer.search.exact import ExactTopK, in_step
 from shardrec.trainer.tasks.task import INFERENCE_BATCH, Task
 
 FORMAT = 1
@@ -83,9 +83,9 @@ class RetrievalTask(Task, Generic[OptionsT]):
 
     @abstractmethod
     def queries(
-        self, engine: Engine, catalogue: Callable[[], Catalogue], data: Dataset, keep: Sequence[str]
+        self, engine: Engine, catalogue: Callable[[], ExactTopK], data: Dataset, keep: Sequence[str]
     ) -> Iterator[Queries]:
-        """This rank's stretch of `data`, in order and in step with the others. A query tower needs no `catalogue`."""
+        """This rank's span of `data`, in order and in step with the others. A query tower needs no `catalogue`."""
 
     @property
     def options(self) -> OptionsT:
@@ -119,7 +119,7 @@ class RetrievalTask(Task, Generic[OptionsT]):
         return feature.model_copy(update={"encoding": "vocabulary", "min_count": None if feature.frozen else 1})
 
     def vector_blocks(self, engine: Engine) -> Iterator[tuple[int, Tensor]]:
-        """This rank's stretch of the item vectors: the table row at which each block starts, and the block."""
+        """This rank's span of the item vectors: the table row at which each block starts, and the block."""
         sampler = Sampler(lambda rows, _: self.item_inputs(rows[NUMBER]).plus({f"@{NUMBER}": rows[NUMBER]}))
         for rows, result in self.infer(engine, _Numbers(self.space.rows), sampler):
             vectors = self.item_vectors(result)
@@ -129,16 +129,16 @@ class RetrievalTask(Task, Generic[OptionsT]):
             real = torch.from_numpy(numbers >= RESERVED_ROWS).to(vectors.device)
             yield int(numbers[0]), vectors * real[:, None]
 
-    def catalogue(self, engine: Engine) -> Catalogue:
-        first, stop = own_stretch(self.space.rows, self.ranks)
+    def catalogue(self, engine: Engine) -> ExactTopK:
+        first, stop = rank_span(self.space.rows, self.ranks)
         vectors = torch.empty(stop - first, self.options.width, device=self.ranks.device)
         for start, block in self.vector_blocks(engine):
             vectors[start - first :][: len(block)] = block
-        return Catalogue(vectors, first, self.ranks)
+        return ExactTopK(vectors, first, self.ranks)
 
     def own_batches(self, source: ParquetSource) -> Iterator[Rows]:
-        """This rank's stretch in batches, in step with the other ranks: a batch may be empty, and has no columns."""
-        start, stop = own_stretch(source.rows, self.ranks)
+        """This rank's span in batches, in step with the other ranks: a batch may be empty, and has no columns."""
+        start, stop = rank_span(source.rows, self.ranks)
         size = self.query_rows
         sizes = (min(size, stop - low) for low in range(start, stop, size))
         return in_step(cut(source.read([(start, stop)]), sizes), Rows({}, 0), self.ranks)
@@ -147,7 +147,7 @@ class RetrievalTask(Task, Generic[OptionsT]):
         """In a query made from this column's list, what an item counts for beside the one after it."""
         return 1.0
 
-    def queries_like(self, catalogue: Catalogue, data: Dataset, column: str, keep: Sequence[str]) -> Iterator[Queries]:
+    def queries_like(self, catalogue: ExactTopK, data: Dataset, column: str, keep: Sequence[str]) -> Iterator[Queries]:
         """A query is the direction of the item in `column`, or of the weighted sum of the items if it holds lists."""
         carry = keeping(data, keep)
 
@@ -183,6 +183,6 @@ class RetrievalTask(Task, Generic[OptionsT]):
             raise UserError(f"{folder / _ARRAYS}: the file is damaged: {error}") from error
 
 
-def own_stretch(rows: int, ranks: Ranks) -> Span:
+def rank_span(rows: int, ranks: Ranks) -> Span:
     """The rows that `Task.infer` gives this rank."""
-    return next(iter(Deal([(0, rows)], ranks.size, ranks.size).share(ranks.rank)), (0, 0))
+    return next(iter(EpochPartition([(0, rows)], ranks.size, ranks.size).share(ranks.rank)), (0, 0))

@@ -8,8 +8,8 @@ from shardrec.models.retrieval.catalog import SkipGramOptions
 from shardrec.models.retrieval.objectives import PAIRS
 from shardrec.models.retrieval.skip_gram import context_of
 from shardrec.trainer.data.rows import Ragged, Rows
-from shardrec.trainer.retrieval.lists import spread
-from shardrec.trainer.retrieval.windows import POWER, Blocks
+from shardrec.trainer.sampling.lists import spread
+from shardrec.trainer.sampling.windows import POWER, Blocks
 from shardrec.trainer.tasks.item_vectors import ItemVectorTask
 from shardrec.trainer.tasks.retrieval import COUNTS
 

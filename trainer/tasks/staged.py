@@ -9,10 +9,10 @@ import logging
 from shardrec.models.errors import UserError
 from shardrec.models.stages import Stage, StagedOptions
 from shardrec.sharding.engine import Engine
-from shardrec.trainer.addresses import below
-from shardrec.trainer.config_file import override
-from shardrec.trainer.earlier_run import EarlierRun
-from shardrec.trainer.run_folder import RunFolder
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.io.addresses import below
+from shardrec.trainer.run.earlier_run import EarlierRun
+from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.tasks.ranking import RankingTask
 from shardrec.trainer.train import train
 

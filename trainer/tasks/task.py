@@ -18,26 +18,26 @@ from shardrec.models.objectives import Objective
 from shardrec.models.options import DataSize
 from shardrec.models.regulariser import Regulariser
 from shardrec.sharding.batch import Batch
+from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
-from shardrec.sharding.exchanges import USUAL_LENGTH, inference_rows
-from shardrec.sharding.ranks import Ranks
+from shardrec.sharding.planner.exchanges import USUAL_LENGTH, inference_rows
 from shardrec.sharding.shards import initialise
-from shardrec.trainer import next_day, pretrained
-from shardrec.trainer.config import Config
+from shardrec.trainer.config.features import Feature, table_owners
+from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.batches import Sampler, steps
-from shardrec.trainer.data.deal import Deal
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.overlap import require_held_out
+from shardrec.trainer.data.partition import EpochPartition
 from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.earlier_run import EarlierRun
-from shardrec.trainer.features.config import Feature, table_owners
 from shardrec.trainer.features.counting import MIN_COUNT
 from shardrec.trainer.features.fit import Target, fit_features
 from shardrec.trainer.features.store import load_features, save_features
 from shardrec.trainer.features.transform import Features
+from shardrec.trainer.io.storage import Location
 from shardrec.trainer.metrics.pointwise import Metrics
-from shardrec.trainer.storage import Location
+from shardrec.trainer.run import pretrained, warm_start
+from shardrec.trainer.run.earlier_run import EarlierRun
 
 INFERENCE_BATCH = {"cpu": 2048, "cuda": 16_384}
 """The most rows on each rank. Long lists, wide rows and many ranks make it fewer."""
@@ -85,7 +85,7 @@ class Task(ABC):
         if judged:
             require_held_out(self.dataset(data.train), judged, self.ranks)
             if self.config.start_from:
-                next_day.require_never_trained_on(self.config.start_from, judged, self.ranks)
+                warm_start.require_never_trained_on(self.config.start_from, judged, self.ranks)
 
     def fit_features(
         self, specs: dict[str, Feature], data: Dataset, target: Target | None = None, min_count: int = MIN_COUNT
@@ -166,7 +166,7 @@ class Task(ABC):
         """Gives a new run its first weights."""
         initialise(engine.shards(), engine.tables, self.config.train.seed)
         if self.config.start_from:
-            next_day.carry_over(EarlierRun.open(self.config.start_from, self.ranks), engine)
+            warm_start.carry_over(EarlierRun.open(self.config.start_from, self.ranks), engine)
         else:
             pretrained.fill_tables(self.features.specs, self.features.spaces, engine)
 
@@ -186,14 +186,14 @@ class Task(ABC):
     def infer(
         self, engine: Engine, source: Source, sampler: Sampler | None = None, most_steps: int | None = None
     ) -> Iterator[tuple[Rows, Result]]:
-        """This rank's stretch of the rows, in order, with the network's results."""
+        """This rank's span of the rows, in order, with the network's results."""
         growth = (sampler.growth if sampler else None) or 1
         batch = max(1, self.inference_rows(engine.network.model.lookups) // growth) * self.ranks.size
-        deal = Deal([(0, source.rows)], batch, self.ranks.size)
+        partition = EpochPartition([(0, source.rows)], batch, self.ranks.size)
         waiting: deque[Rows | None] = deque()
 
         def batches() -> Iterator[Batch]:
-            with closing(steps(source, deal, engine.network, self.ranks, sampler=sampler)) as coming:
+            with closing(steps(source, partition, engine.network, self.ranks, sampler=sampler)) as coming:
                 for step in islice(coming, most_steps):
                     waiting.append(None if step.filler else step.rows)
                     yield step.batch

@@ -19,26 +19,26 @@ from shardrec.models.retrieval.catalog import YouTubeOptions
 from shardrec.models.retrieval.objectives import CANDIDATES, LOG_EXPECTED, SampledSoftmax
 from shardrec.models.retrieval.youtube_dnn import AGE, ITEMS
 from shardrec.sharding.engine import Engine
+from shardrec.trainer.config.features import Feature
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.kept import keeping
 from shardrec.trainer.data.reader import ParquetSource, Source
 from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.scans import own_span
 from shardrec.trainer.data.weights import measure_weights
 from shardrec.trainer.export.scorer import blank_rows
 from shardrec.trainer.features import columns
-from shardrec.trainer.features.config import Feature
 from shardrec.trainer.features.infer import choose_features
-from shardrec.trainer.features.sample import own_span
+from shardrec.trainer.features.items import without
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.metrics.pointwise import Metrics
-from shardrec.trainer.retrieval.catalogue import Catalogue, in_step
-from shardrec.trainer.retrieval.choices import Choices
-from shardrec.trainer.retrieval.items import without
-from shardrec.trainer.retrieval.lists import item_lists, joined, no_lists, spread
-from shardrec.trainer.retrieval.metrics import ListMetrics
-from shardrec.trainer.retrieval.positives import Positives, is_positive
+from shardrec.trainer.metrics.retrieval import ListMetrics
+from shardrec.trainer.sampling.lists import item_lists, joined, no_lists, spread
+from shardrec.trainer.sampling.positives import Positives, is_positive
+from shardrec.trainer.sampling.weighted import WeightedSampler
+from shardrec.trainer.search.exact import ExactTopK, in_step
 from shardrec.trainer.tasks.query_features import query_features, require_earlier_history
 from shardrec.trainer.tasks.retrieval import COUNTS, Carry, Queries, RetrievalTask
 
@@ -97,7 +97,7 @@ class YouTubeTask(RetrievalTask[YouTubeOptions]):
         item, count = self.options.item, self.options.negatives
         chances = (self.arrays[COUNTS] + 1.0) ** self.options.power
         chances[:RESERVED_ROWS] = 0
-        noise, total = Choices.of(chances), chances.sum()
+        noise, total = WeightedSampler.of(chances), chances.sum()
 
         def add_negatives(rows: Rows, random: np.random.Generator) -> Rows:
             negatives = noise.sample(count, random)
@@ -141,7 +141,7 @@ class YouTubeTask(RetrievalTask[YouTubeOptions]):
         return result.details[ITEMS]
 
     def queries(
-        self, engine: Engine, catalogue: Callable[[], Catalogue], data: Dataset, keep: Sequence[str]
+        self, engine: Engine, catalogue: Callable[[], ExactTopK], data: Dataset, keep: Sequence[str]
     ) -> Iterator[Queries]:
         return self._queries(engine, self._query_source(data, keep, keeping(data, keep)))
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from shardrec.models.errors import UserError
-from shardrec.sharding.ranks import join
-from shardrec.trainer.config_file import load_config
+from shardrec.sharding.distributed.ranks import join
+from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.data.batches import steps
-from shardrec.trainer.data.deal import Deal
-from shardrec.trainer.scoring import predict
+from shardrec.trainer.data.partition import EpochPartition
+from shardrec.trainer.jobs.scoring import predict
 from shardrec.trainer.sequences.build import sequences
 from shardrec.trainer.train import fitted_task, train, training_engine
 from tests.support.ranks import run_ranks
@@ -38,8 +38,8 @@ def started(config):
     engine = training_engine(task)
     task.start(engine)
     engine.set_table_rate(0.1)
-    deal = Deal([(0, task.source().rows)], config.train.batch_size, task.ranks.size)
-    return engine, [step.batch for step in steps(task.source(), deal, engine.network, task.ranks)]
+    partition = EpochPartition([(0, task.source().rows)], config.train.batch_size, task.ranks.size)
+    return engine, [step.batch for step in steps(task.source(), partition, engine.network, task.ranks)]
 
 
 def train_and_score(config, data, out):

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.config_file import load_config
+from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.data.split_writer import SPLITS
 from shardrec.trainer.sequences import build
 from shardrec.trainer.sequences.build import sequences

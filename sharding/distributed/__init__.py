@@ -1,0 +1,1 @@
+"""The processes of a job: their devices, their messages, and the watchdog that ends a hung one."""

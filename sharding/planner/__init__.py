@@ -1,0 +1,1 @@
+"""Where each table lives, and what that costs."""

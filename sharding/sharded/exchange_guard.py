@@ -1,0 +1,68 @@
+"""Stops a step whose exchange would overflow, where the planner could not know: long lists, or a hot block of rows.
+
+A rank sees only its own batch, and asking the others would cost every step a message. So each keeps within an equal
+share of the limit, and then no sum over the ranks can pass it.
+"""
+
+from collections.abc import Iterator, Sequence
+from operator import mul
+
+import numpy as np
+import torch
+
+from shardrec.models.errors import UserError
+from shardrec.models.inputs import Lookup
+from shardrec.sharding.batch import Batch, id_order
+from shardrec.sharding.planner import exchanges
+from shardrec.sharding.planner.exchanges import Layout
+from shardrec.sharding.planner.plan import Plan
+from shardrec.sharding.zero_collision import KEYS
+
+
+def guarded(batches: Iterator[Batch], plan: Plan, lookups: Sequence[Lookup]) -> Iterator[Batch]:
+    """The same batches, each checked before it is handed on."""
+    return map(_Guard(plan, lookups).check, batches) if plan.cluster.ranks > 1 else batches
+
+
+class _Guard:
+    def __init__(self, plan: Plan, lookups: Sequence[Lookup]) -> None:
+        self.layouts, self.size = [placed.layout for placed in plan.tables], plan.cluster.ranks
+        ordered = id_order(lookups)
+        self.places = {lookup.feature: place for place, lookup in enumerate(ordered)}
+        self.values_of_an_example = sum(lookup.table.kernel_width for lookup in ordered)
+        self.values_of_an_id = [lookup.table.kernel_width // (4 if lookup.pooled else 1) for lookup in ordered]
+        """A pooled id travels to each block of columns, and a block has at least 4."""
+        self.passed: tuple[int, list[int]] | None = None
+
+    def check(self, batch: Batch) -> Batch:
+        """Three bounds, each closer and dearer than the last. Only the last looks at the ids."""
+        everything = batch.stride * self.values_of_an_example + sum(map(mul, batch.totals, self.values_of_an_id))
+        if self.size * everything <= exchanges.LIMIT or (batch.stride, batch.totals) == self.passed:
+            return batch
+        if not self._overflow(batch, by_row=False):
+            self.passed = batch.stride, batch.totals
+        elif overflow := self._overflow(batch, by_row=True):
+            raise UserError(
+                f"with batches like this one, of {batch.examples:,} examples on each rank, {overflow}. Give the "
+                "table's lists a max_length, or lower train.batch_size. If one block of a row_wise table has all "
+                "the frequent ids, encoding=hash spreads them."
+            )
+        return batch
+
+    def _overflow(self, batch: Batch, by_row: bool) -> exchanges.Overflow | None:
+        ids = batch.ids.split(batch.totals)
+
+        def load(layout: Layout) -> np.ndarray:
+            own = [ids[self.places[lookup.feature]] for lookup in layout.reads]
+            total = sum(map(len, own))
+            by_shard = _count_by_shard(own, layout) if by_row and layout.splits_rows else total
+            return layout.load(self.size, batch.stride, total, by_shard)
+
+        return next(exchanges.overflows(self.layouts, load), None)
+
+
+def _count_by_shard(ids: Sequence[torch.Tensor], layout: Layout) -> np.ndarray:
+    """TorchRec cuts the ids' range into equal blocks."""
+    shards = len(layout.ranks)
+    block = -(-(KEYS if layout.mapped else layout.table.rows) // shards)
+    return torch.bincount(torch.cat(list(ids)) // block % shards, minlength=shards).cpu().numpy()

@@ -1,0 +1,1 @@
+"""A run's settings: their schema, and how they are loaded and resolved."""

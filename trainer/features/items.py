@@ -1,0 +1,95 @@
+"""The table of item features, encoded and held in the order of the item table's rows."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardrec.models.errors import UserError
+from shardrec.models.inputs import RESERVED_ROWS
+from shardrec.models.retrieval.sides import lengths_key
+from shardrec.trainer.data.bad_value import BadValue
+from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.reader import ParquetSource
+from shardrec.trainer.data.rows import Ragged, Rows, values_of
+from shardrec.trainer.export.scorer import blank_rows
+from shardrec.trainer.features.transform import Features
+from shardrec.trainer.sampling.lists import spread
+
+_VALUES, _OFFSETS = "values/", "offsets/"
+
+
+def without(features: Features, name: str) -> Features:
+    return replace(features, specs={other: spec for other, spec in features.specs.items() if other != name})
+
+
+def read_sides(features: Features, item: str, data: Dataset) -> Rows:
+    """The side features for each row of the item table. An item that `data` lacks has every value missing."""
+    column = features.column(item)
+
+    def encode(batch: pa.RecordBatch) -> Rows:
+        rows = features.encode(batch)
+        if (nameless := rows[item] < RESERVED_ROWS).any():
+            raise BadValue(column, "holds null", "each row of data.items needs its item", int(nameless.argmax()))
+        return rows
+
+    parts = [*ParquetSource(data, features.columns(), encode).read([(0, data.rows)])]
+    items = np.concatenate([part[item] for part in parts])
+    space = features.spaces[item]
+    if (repeats := np.bincount(items)).max() > 1:
+        twice = space.ids()[int(repeats.argmax()) - RESERVED_ROWS]
+        raise UserError(f'{data.name}: the item "{twice}" has {repeats.max()} rows, and data.items takes one for each.')
+    order = np.full(space.rows, data.rows)
+    order[items] = np.arange(data.rows)
+    sides = Rows.concat([*parts, blank_rows(features)], order)
+    return Rows({name: values for name, values in sides.columns.items() if name != item}, len(sides))
+
+
+def side_columns(sides: Rows, items: np.ndarray, examples: int) -> dict[str, Any]:
+    """What `shardrec.models.retrieval.sides` reads for `items`."""
+    found: dict[str, Any] = {}
+    for name, column in sides.take(items.ravel()).columns.items():
+        if name.startswith("@"):
+            found[name] = values_of(column)
+            continue
+        found[name] = spread(values_of(column), examples)
+        if isinstance(column, Ragged):
+            found[lengths_key(name)] = column.lengths
+    return found
+
+
+def as_arrays(sides: Rows) -> dict[str, np.ndarray]:
+    arrays = {_VALUES + name: values_of(column) for name, column in sides.columns.items()}
+    return arrays | {_OFFSETS + name: c.offsets for name, c in sides.columns.items() if isinstance(c, Ragged)}
+
+
+def from_arrays(arrays: dict[str, np.ndarray], rows: int) -> Rows:
+    values = {key.removeprefix(_VALUES): array for key, array in arrays.items() if key.startswith(_VALUES)}
+    return Rows({n: Ragged(v, arrays[_OFFSETS + n]) if _OFFSETS + n in arrays else v for n, v in values.items()}, rows)
+
+
+def similar_items(keys: list[np.ndarray], counts: np.ndarray, most: int) -> Ragged:
+    """For each row, the items whose mean is its vector: itself if it has a count, or else up to `most` others.
+
+    They are the most frequent of those that share the longest run of leading `keys` with it, and at least the first.
+    """
+    warm = np.flatnonzero(counts > 0)
+    warm = warm[np.argsort(-counts[warm], kind="stable")]
+    cold = np.flatnonzero(counts == 0)
+    chosen = np.zeros((len(cold), most), np.int32)
+    group = np.zeros(len(counts), np.int64)
+    known = np.ones(len(cold), bool)
+    for key in keys:
+        group = np.unique(group * (int(key.max()) + 1) + key, return_inverse=True)[1]
+        known &= key[cold] >= RESERVED_ROWS
+        members = warm[np.argsort(group[warm], kind="stable")]
+        first, end = (np.searchsorted(group[members], group[cold], side) for side in ("left", "right"))
+        places = first[:, None] + np.arange(most)
+        found = np.where(places < end[:, None], members.take(places, mode="clip"), 0)
+        chosen = np.where((known & (first < end))[:, None], found, chosen)
+    lengths = (counts > 0).astype(np.int64)
+    lengths[cold] = np.count_nonzero(chosen, axis=1)
+    values = np.repeat(np.arange(len(counts), dtype=np.int32), lengths)
+    values[counts[values] == 0] = chosen[chosen > 0]
+    return Ragged.of(values, lengths)

@@ -1,0 +1,1 @@
+"""Addresses, files on any store, and locks."""

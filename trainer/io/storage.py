@@ -1,0 +1,187 @@
+"""Files on a local disk or on any store that `pyarrow.fs` knows."""
+
+import json
+import os
+import posixpath
+import uuid
+import zlib
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import pyarrow as pa
+from pyarrow import fs
+
+from shardrec.models.errors import UserError
+from shardrec.trainer.io.addresses import absolute, without_query
+
+_DRAFT = ".draft"
+_MOST_COPIED_BYTES = 5 << 30
+"""pyarrow moves a file on S3 with one copy request, which S3 refuses above this size."""
+
+
+@dataclass(frozen=True)
+class Location:
+    store: str = field(compare=False)
+    """The URI that opens the store, or "" for the local disk. Other ranks open it too: pyarrow's own pickle of a
+    file system leaves out some of its settings."""
+    path: str
+
+    @classmethod
+    def of(cls, address: str | os.PathLike[str]) -> "Location":
+        address = absolute(os.fspath(address))
+        if "://" not in address:
+            return cls("", address)
+        filesystem, path = _open(address)
+        return cls("" if filesystem.type_name == "local" else address, path.rstrip("/"))
+
+    def __truediv__(self, name: str) -> "Location":
+        return replace(self, path=posixpath.join(self.path, name))
+
+    def __str__(self) -> str:
+        return self.path if self.local else f"{urlsplit(self.store).scheme}://{self.path}"
+
+    @property
+    def filesystem(self) -> Any:
+        return _open(self.store)[0]
+
+    @property
+    def local(self) -> bool:
+        return not self.store
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return replace(self, path=posixpath.dirname(self.path))
+
+    def exists(self) -> bool:
+        return self.filesystem.get_file_info(self.path).type != fs.FileType.NotFound
+
+    def is_file(self) -> bool:
+        return self.filesystem.get_file_info(self.path).is_file
+
+    def children(self) -> list["Location"]:
+        found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        return [self / name for name in sorted(info.base_name for info in found)]
+
+    def require_unused(self) -> None:
+        """For an output's name. Drafts do not count: they are this job's own, or what a killed one left."""
+        taken = self.exists() if self.name.endswith(".parquet") else self.is_file()
+        if taken or any(not child.name.endswith(_DRAFT) for child in self.children()):
+            raise UserError(f"{self} already exists. Remove it, or give another name.")
+
+    def draft(self, owner: str = "") -> "Location":
+        """A new hidden name in this folder, for a file that is not whole yet."""
+        return self / f".{uuid.uuid4().hex}{owner}{_DRAFT}"
+
+    def drafts(self, owner: str) -> list["Location"]:
+        return [child for child in self.children() if child.name.endswith(f"{owner}{_DRAFT}")]
+
+    def make_folder(self) -> None:
+        if self.local:  # An object store has no folders to make.
+            os.makedirs(self.path, exist_ok=True)
+
+    def read(self) -> bytes:
+        try:
+            with self.filesystem.open_input_stream(self.path, compression=None) as stream:
+                return stream.read()
+        except FileNotFoundError as error:
+            raise UserError(f"{self}: no such file.") from error
+
+    def write(self, data: bytes | pa.Buffer) -> None:
+        """The file appears whole or not at all."""
+        if not self.local:
+            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
+                stream.write(data)
+            return
+        draft = self.parent.draft().path
+        try:
+            self.parent.make_folder()
+            with open(draft, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, self.path)
+        except OSError as error:
+            if os.path.exists(draft):
+                os.unlink(draft)
+            raise UserError(f"{self}: cannot write: {error.strerror}.") from error
+
+    def move(self, target: "Location") -> None:
+        """Gives a file another name on its store."""
+        target.parent.make_folder()
+        if self.local or self.filesystem.get_file_info(self.path).size <= _MOST_COPIED_BYTES:
+            self.filesystem.move(self.path, target.path)
+            return
+        try:
+            with (
+                self.filesystem.open_input_stream(self.path, compression=None) as source,
+                self.filesystem.open_output_stream(target.path, compression=None) as sink,
+            ):
+                while block := source.read_buffer(32 << 20):
+                    sink.write(block)
+        except BaseException:
+            target.delete()  # pyarrow completes an upload that was broken off.
+            raise
+        self.delete()
+
+    def sync(self) -> None:
+        """Makes a folder's list of files outlast a power cut."""
+        if self.local:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def read_json(self) -> Any:
+        try:
+            return json.loads(self.read())
+        except ValueError as error:
+            raise UserError(f"{self}: the file is damaged: {error}") from error
+
+    def read_versioned(self, version: int, oldest: int | None = None) -> Any:
+        """A JSON object whose "format" must be `version`, or lie between `oldest` and that."""
+        content = self.read_json()
+        found = content.get("format") if isinstance(content, dict) else None
+        if found not in range(oldest or version, version + 1):
+            raise UserError(f"{self}: its format is {found}, and this version of shardrec reads format {version}.")
+        return content
+
+    def write_json(self, content: Any) -> None:
+        self.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+
+    def write_sealed(self, content: dict[str, Any]) -> None:
+        """JSON with a checksum, for a file in which a changed digit would go unnoticed."""
+        self.write_json(content | {"checksum": zlib.crc32(json.dumps(content).encode())})
+
+    def read_sealed(self, version: int, oldest: int | None = None) -> dict[str, Any]:
+        content = self.read_versioned(version, oldest)
+        self.require_checksum(content.pop("checksum", None), json.dumps(content).encode())
+        return content
+
+    def require_checksum(self, checksum: int | None, data: bytes) -> None:
+        if zlib.crc32(data) != checksum:
+            raise UserError(f"{self}: the file is damaged: it does not match the checksum that was saved with it.")
+
+    def delete(self) -> None:
+        if self.is_file():
+            self.filesystem.delete_file(self.path)
+        elif self.exists():
+            self.filesystem.delete_dir(self.path)
+
+
+@cache
+def _open(uri: str) -> tuple[Any, str]:
+    """A file system, and the URI's path in it."""
+    if not uri:
+        return fs.LocalFileSystem(), ""
+    try:
+        # pyarrow parses a strict URI, where spaces, quotes and brackets must be escaped.
+        return fs.FileSystem.from_uri(quote(uri, safe="%/:?=&@+"))
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{without_query(uri)}: {error}") from error

@@ -1,0 +1,86 @@
+"""`shardrec train --debug`: a short run in one process, with nothing between you and the tensors."""
+
+import logging
+import tempfile
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from shardrec.models.errors import UserError
+from shardrec.models.inputs import MISSING_ROW, UNSEEN_ROW, Table
+from shardrec.sharding.distributed.ranks import join
+from shardrec.sharding.plain.engine import PlainEngine
+from shardrec.trainer.config import defaults
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.rows import Rows, values_of
+from shardrec.trainer.loop import Loop, total_steps
+from shardrec.trainer.run import hardware
+from shardrec.trainer.run.folder import RunFolder
+from shardrec.trainer.run.memory import free_memory
+from shardrec.trainer.run.monitor import Monitor
+from shardrec.trainer.run.progress import Progress
+from shardrec.trainer.train import conclude, open_task
+
+STEPS = 20
+_MOST_TABLE_BYTES = 1 << 30
+
+log = logging.getLogger(__name__)
+
+
+def debug(config: Config) -> dict[str, Any]:
+    """Plain tables, eager fp32 and anomaly detection, in a scratch folder. `out` is never touched."""
+    config.require("data.train")
+    ranks = join()
+    if ranks.size > 1:
+        raise UserError("--debug runs in one process.")
+    hardware.use_cores(ranks, config.train.threads)
+    changes = {"out": tempfile.mkdtemp(prefix="shardrec-debug-"), "train.max_steps": config.train.max_steps or STEPS}
+    config = defaults.with_absolute_paths(override(config, changes))
+    folder = RunFolder(config.out or "")
+    task = open_task(config, folder, ranks, resuming=False)
+    network = task.network(training=True)
+    most_rows = _most_rows(network.model.tables, ranks.device)
+    engine = PlainEngine(network, config.tables, ranks, most_rows=most_rows, gradients=True)
+    log.info(engine.describe())
+    task.start(engine)
+
+    source = task.source()
+    first = next(source.read([(0, min(source.rows, task.config.train.batch_size or 1))], (config.train.seed, 0)))
+    log.info(f"{network.model}\n{summarise(first)}")
+    progress = Progress()
+    with (
+        closing(Monitor(folder.events, total_steps(task), bar=False)) as monitor,
+        torch.autograd.set_detect_anomaly(True),
+    ):
+        Loop(task, engine, progress, None, monitor, debug=True).run()
+    return conclude(task, engine, progress, folder, most_steps=10)
+
+
+def summarise(rows: Rows) -> str:
+    pad = max(map(len, rows.columns))
+    lines = [f"First batch: {len(rows):,} rows"]
+    for name, column in rows.columns.items():
+        values = values_of(column)
+        if not values.size:
+            detail = "empty"
+        elif name.startswith("@"):
+            detail = (
+                f"shape {list(values.shape)}, mean {values.mean():.4g}, from {values.min():.4g} to {values.max():.4g}"
+            )
+        else:
+            detail = (
+                f"{len(values) / len(rows):.3g} ids a row, {len(set(values.tolist())):,} distinct, "
+                f"{(values == MISSING_ROW).mean():.0%} missing, {(values == UNSEEN_ROW).mean():.0%} rare or unseen"
+            )
+        lines.append(f"  {name:<{pad}}  {detail}")
+    return "\n".join(lines)
+
+
+def _most_rows(tables: list[Table], device: torch.device) -> int | None:
+    """A limit on rows, if the tables and their optimizer state would take over half of the free memory."""
+    free = free_memory(device)
+    if sum(3 * 4 * table.rows * table.stored_width for table in tables) <= free / 2:
+        return None
+    return int(min(_MOST_TABLE_BYTES, free / 6) // sum(4 * table.stored_width for table in tables))

@@ -1,0 +1,59 @@
+"""`shardrec export`: from a run's best checkpoint to a folder that scores raw values."""
+
+import os
+from dataclasses import replace
+
+import safetensors.torch
+
+from shardrec.models.errors import UserError, import_extra
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.build import open_run, restore_model
+from shardrec.trainer.export import folder
+from shardrec.trainer.export.description import Description, Link
+from shardrec.trainer.export.tables import stored_bytes, write_tables
+from shardrec.trainer.features.coverage import used_rows
+from shardrec.trainer.features.store import save_features
+from shardrec.trainer.io.storage import Location
+
+
+def export(run: str | os.PathLike[str], out: str | os.PathLike[str], int8: bool = False, onnx: bool = False) -> int:
+    """Writes the export in one process, whatever ranks trained the run, and returns its size in bytes.
+
+    `int8` stores the tables in a byte for each weight. `onnx` adds `model.onnx`, which reads the same tables.
+    """
+    place = Location.of(out)
+    folder.require_new(place)
+    if onnx:
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            import_extra(module, "onnx")
+    task, checkpoint = open_run(run, Ranks(), retrieval_advice="`shardrec vectors` writes its vectors for serving.")
+    for name in sorted(task.features.zero_collision()):
+        raise UserError(
+            f'table "{name}" uses zero-collision hashing, whose map of ids needs TorchRec, so it cannot be exported. '
+            "Score with `shardrec predict RUN`, or train with a vocabulary or hashing."
+        )
+    description = Description(
+        model=task.config.model.model_dump(mode="json"),
+        inputs=task.schema(),
+        link=Link.of(task.objective()),
+        step=checkpoint.progress["step"],
+        valid=checkpoint.progress["best"],
+    )
+    model = description.build()
+    restore_model(model, checkpoint)
+    if int8 and not model.tables:
+        raise UserError("--int8 has no effect: the model has no tables.")
+    with folder.publishing(place) as draft:
+        advice = "Give a folder on a larger disk." if place.local else "Set TMPDIR to a folder on a larger disk."
+        folder.require_room(draft, stored_bytes(model.tables, int8), "the tables take", advice)
+        (draft / folder.DESCRIPTION).write_text(description.model_dump_json(indent=1) + "\n", "utf-8")
+        # A copy of each, because safetensors refuses the shared storage of tied weights.
+        dense = {name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()}
+        (draft / folder.DENSE).write_bytes(safetensors.torch.save(dense))
+        save_features(replace(task.features, counts=used_rows(task.features)), Location.of(draft / folder.FEATURES))
+        write_tables(checkpoint, model.tables, draft / folder.TABLES, int8)
+        if onnx:
+            from shardrec.trainer.export.onnx_form import write_onnx
+
+            write_onnx(model, description, task.features, draft)
+        return sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())

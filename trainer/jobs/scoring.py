@@ -1,0 +1,138 @@
+"""`shardrec evaluate` and `shardrec predict`: a run's best checkpoint, or an export, on other data, in strict fp32."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from shardrec.models.errors import UserError
+from shardrec.models.model import Model
+from shardrec.sharding.batch import id_order
+from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.sharding.plain.engine import look_up
+from shardrec.trainer.build import load_run
+from shardrec.trainer.data.batches import collate
+from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.frames import Path, addresses
+from shardrec.trainer.data.kept import KEPT, keeping
+from shardrec.trainer.data.partition import EpochPartition
+from shardrec.trainer.data.prefetch import prefetch
+from shardrec.trainer.data.reader import ParquetSource, Source
+from shardrec.trainer.data.rows import Rows, cut, offsets_of
+from shardrec.trainer.data.writer import require_unused, write_parts
+from shardrec.trainer.export.folder import MANIFEST, is_export
+from shardrec.trainer.export.scorer import MODEL_ROWS, Scored, Scorer, blank_rows
+from shardrec.trainer.features.coverage import report_unknown, sample_for
+from shardrec.trainer.features.transform import Features
+from shardrec.trainer.metrics.pointwise import Metrics
+from shardrec.trainer.run import hardware
+from shardrec.trainer.run.folder import RunFolder
+
+SCORE = "score"
+ATTENTION = "attention_"
+
+Predictor = tuple[Features, Model, Callable[[Source], Iterator[Scored]]]
+"""What encodes rows, the dense model, and what scores this rank's span of a source."""
+
+
+def evaluate(run: Path, data: Path | Sequence[Path]) -> Metrics:
+    task, engine = load_run(run)
+    metrics = task.evaluate(engine, addresses(data))
+    _report_unknown(task.features, task.dataset(addresses(data)), task.ranks)
+    return metrics
+
+
+def predict(
+    run_or_export: Path, data: Path | Sequence[Path], out: Path, keep: Sequence[str] = (), attention: bool = False
+) -> int:
+    """Writes the kept columns and `score`, in the order of the rows, and returns their number. Needs no label.
+
+    `attention` adds a list column for each history that the model attends to, with a weight for each item it kept.
+    """
+    ranks = join()
+    keep = list(dict.fromkeys([keep] if isinstance(keep, str) else keep))
+    if SCORE in keep:
+        raise UserError(f'the column "{SCORE}" cannot be kept: the predictions have that name.')
+    require_unused(out, ranks)
+    exported = ranks.from_leader(lambda: _is_export_and_not_run(RunFolder(run_or_export)))
+    features, model, score = (_from_export if exported else _from_run)(run_or_export, ranks)
+    attended = _attention_columns(features, model, ranks.device, keep) if attention else []
+    dataset = ranks.from_leader(lambda: Dataset(addresses(data)))
+    source = source_keeping(keep, dataset, features)
+    kept = [(name, dataset.common_type(name)) for name in keep]
+    schema = pa.schema([*kept, (SCORE, pa.float32()), *((name, pa.list_(pa.float32())) for name in attended)])
+
+    def columns(rows: Rows, scores: Tensor, details: dict[str, Tensor]) -> pa.RecordBatch:
+        weights = [_lists(details[name], details[f"{name}:lengths"]) for name in attended]
+        return pa.record_batch([*(rows[KEPT + name] for name in keep), scores.cpu().numpy(), *weights], schema=schema)
+
+    write_parts((columns(*scored) for scored in score(source)), schema, out, ranks)
+    _report_unknown(features, dataset, ranks)
+    return dataset.rows
+
+
+def source_keeping(keep: Sequence[str], dataset: Dataset, features: Features) -> Source:
+    """Encoded rows, with the raw columns `keep` beside them under the prefix KEPT."""
+    kept = keeping(dataset, keep)
+
+    def encode(batch: pa.RecordBatch) -> Rows:
+        return features.encode(batch).plus(kept(batch))
+
+    return ParquetSource(dataset, [*features.columns(), *keep], encode, torch.get_num_threads())
+
+
+def _report_unknown(features: Features, data: Dataset, ranks: Ranks) -> None:
+    ranks.from_leader(lambda: report_unknown(features, sample_for(features, data), data.name))
+
+
+def _is_export_and_not_run(folder: RunFolder) -> bool:
+    exported = is_export(folder.root)
+    if not (exported or folder.started()):
+        raise UserError(f"{folder.root} is neither a run nor an export: it has no run.json and no {MANIFEST}.")
+    return exported
+
+
+def _from_run(run: Path, ranks: Ranks) -> Predictor:
+    task, engine = load_run(run, retrieval_advice="`shardrec retrieve` finds the best items for each query.")
+
+    def score(source: Source) -> Iterator[Scored]:
+        for rows, result in task.infer(engine, source):
+            assert result.predictions is not None
+            yield rows, engine.network.objective.score(result.predictions), result.details
+
+    return task.features, engine.network.model, score
+
+
+def _from_export(export: Path, ranks: Ranks) -> Predictor:
+    """Every rank maps the whole tables, so the ranks exchange nothing."""
+    hardware.use_cores(ranks)
+    scorer = Scorer(export, ranks.device, verify=ranks.rank % ranks.local_size == 0)
+    ranks.barrier()
+
+    def score(source: Source) -> Iterator[Scored]:
+        partition = EpochPartition([(0, source.rows)], MODEL_ROWS[ranks.device.type] * ranks.size, ranks.size)
+        return scorer.score_encoded(
+            cut(prefetch(source.read(partition.share(ranks.rank)), 1), partition.sizes(ranks.rank))
+        )
+
+    return scorer.features, scorer.model, score
+
+
+def _attention_columns(features: Features, model: Model, device: torch.device, keep: Sequence[str]) -> list[str]:
+    """Asks the model, with a row of nothing."""
+    widths = {table.name: table.stored_width for table in model.tables}
+    batch = collate(blank_rows(features), [lookup.feature for lookup in id_order(model.lookups)]).to(device)
+    inputs = look_up(model.lookups, batch, lambda table, ids: torch.zeros(len(ids), widths[table], device=device))
+    with torch.no_grad():
+        details = model.eval().run(inputs).details
+    names = [name for name in details if name.startswith(ATTENTION) and f"{name}:lengths" in details]
+    if not names:
+        raise UserError(f"--attention needs a model that attends to a history, and {type(model).__name__} does not.")
+    for name in sorted({*names} & {*keep}):
+        raise UserError(f'the column "{name}" cannot be kept: the attention weights have that name.')
+    return names
+
+
+def _lists(values: Tensor, lengths: Tensor) -> pa.Array:
+    return pa.ListArray.from_arrays(pa.array(offsets_of(lengths.cpu().numpy()), pa.int32()), values.cpu().numpy())

@@ -1,0 +1,163 @@
+"""`shardrec vectors`: a run's vectors as Parquet, under the user's own ids."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from shardrec.models.errors import UserError, nearest
+from shardrec.models.inputs import RESERVED_ROWS, Table
+from shardrec.sharding import slices
+from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.sharding.shards import WEIGHTS, Shard
+from shardrec.trainer.build import open_run
+from shardrec.trainer.data.bad_value import BadValue
+from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.frames import Path, addresses
+from shardrec.trainer.data.kept import KEPT
+from shardrec.trainer.data.reader import ParquetSource
+from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.scans import own_span
+from shardrec.trainer.data.writer import require_unused, write_parts
+from shardrec.trainer.features.fit import fit_features
+from shardrec.trainer.features.keys import keys_of
+from shardrec.trainer.jobs.retrieve import load_retrieval_run
+from shardrec.trainer.run.checkpoints import Checkpoint
+from shardrec.trainer.run.pretrained import ID, VECTOR
+from shardrec.trainer.tasks.retrieval import rank_span
+from shardrec.trainer.tasks.task import Task
+
+Block = tuple[pa.Array, np.ndarray]
+"""Ids and their vectors."""
+
+_BLOCK_BYTES = 64 << 20
+
+
+def vectors(
+    run: Path, out: Path, table: str | None = None, users: Path | Sequence[Path] | None = None, user: str | None = None
+) -> int:
+    """Writes `id` and `vector`, a block at a time, and returns the number of rows.
+
+    By default these are a retrieval model's items, at unit length. `table` asks for the rows of one table of any run,
+    as they are stored. `users` asks for the query vector of the last row of each id in its column `user`.
+    """
+    ranks = join()
+    if table and users:
+        raise UserError("--table and --users ask for different vectors. Give one of them.")
+    if user and not users:
+        raise UserError("--user has no effect without --users.")
+    require_unused(out, ranks)
+    if table:
+        kind, width, blocks = _table_vectors(run, table, ranks)
+    elif users:
+        kind, width, blocks = _user_vectors(run, addresses(users), user or "user", ranks)
+    else:
+        kind, width, blocks = _item_vectors(run, ranks)
+    schema = pa.schema([(ID, kind), (VECTOR, pa.list_(pa.float32(), width))])
+    written = []
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for ids, values in blocks:
+            written.append(len(ids))
+            yield pa.record_batch([ids, pa.FixedSizeListArray.from_arrays(values.ravel(), width)], schema=schema)
+
+    write_parts(batches(), schema, out, ranks)
+    return sum(ranks.gather(sum(written)))
+
+
+def _item_vectors(run: Path, ranks: Ranks) -> tuple[pa.DataType, int, Iterable[Block]]:
+    task, engine = load_retrieval_run(run, ranks, "Name one of its tables with --table.")
+    ids = task.space.ids()
+
+    def blocks() -> Iterator[Block]:
+        for first, block in task.vector_blocks(engine):
+            reserved = max(0, RESERVED_ROWS - first)
+            values = block[reserved:].cpu().numpy()
+            yield ids.slice(first + reserved - RESERVED_ROWS, len(values)), values
+
+    return ids.type, task.options.width, blocks()
+
+
+def _user_vectors(run: Path, users: list[str], column: str, ranks: Ranks) -> tuple[pa.DataType, int, Iterable[Block]]:
+    data = ranks.from_leader(lambda: Dataset(users))
+    task, engine = load_retrieval_run(run, ranks, "Name its table of users with --table.")
+    last = ranks.from_leader(lambda: _last_rows(data, column))
+    asked = task.queries(engine, lambda: task.catalogue(engine), data, [column])
+
+    def blocks() -> Iterator[Block]:
+        position, _ = rank_span(data.rows, ranks)
+        for some in asked:
+            if len(some.rows):
+                chosen = last[position : position + len(some.rows)]
+                position += len(some.rows)
+                yield some.rows[KEPT + column].filter(chosen), some.vectors[chosen]
+
+    return data.common_type(column), task.options.width, blocks()
+
+
+def _last_rows(data: Dataset, column: str) -> np.ndarray:
+    """For each row, whether no later one has its id."""
+
+    def encode(batch: pa.RecordBatch) -> Rows:
+        ids = batch[column]
+        keys, _, present = keys_of(column, ids.dictionary_decode() if pa.types.is_dictionary(ids.type) else ids)
+        if present is not None:
+            raise BadValue(column, "holds null", "each row needs its user", int(present.argmin()))
+        return Rows({column: keys}, batch.num_rows)
+
+    keys = np.concatenate([rows[column] for rows in ParquetSource(data, [column], encode).read([(0, data.rows)])])
+    last = np.zeros(len(keys), bool)
+    last[len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]] = True
+    return last
+
+
+def _table_vectors(run: Path, name: str, ranks: Ranks) -> tuple[pa.DataType, int, Iterable[Block]]:
+    task, checkpoint = open_run(run, ranks)
+    tables = {table.name: table for table in task.network(training=False).model.tables}
+    if name not in tables:
+        raise UserError(f'--table: the run has no table "{name}".{nearest(name, tables)}')
+    table = tables[name]
+    ids, rows = _seen_ids(task, table.ids or name)
+    start, stop = own_span(len(ids), ranks)
+    # What follows a row's vector, such as its first-order weight, is left off, unless there is nothing else.
+    width = table.random or table.width
+    return ids.type, width, _stored_rows(checkpoint, table, width, ids[start:stop], rows[start:stop])
+
+
+def _seen_ids(task: Task, name: str) -> tuple[pa.Array, np.ndarray]:
+    """The table's ids and their rows, in the order of the rows."""
+    features = task.features
+    readers = {n: spec for n, spec in features.specs.items() if features.table(n) == name}
+    if any(spec.type not in ("id", "ids", "history") for spec in readers.values()):
+        raise UserError(f'--table: the rows of "{name}" stand for buckets, crosses or leaves, which have no ids.')
+    space = features.spaces[name]
+    if space.encoding == "vocabulary":
+        return space.ids(), np.arange(RESERVED_ROWS, space.rows)
+    if space.encoding == "zero_collision":
+        raise UserError(f'--table: "{name}" uses zero-collision hashing, under which an id keeps no fixed row.')
+    # A hashed or direct table stores no ids, so they are read from the training data again.
+    config = task.config
+    data = task.dataset(config.data.items or config.data.train)
+    listed = {
+        n: spec.model_copy(update={"encoding": "vocabulary", "rows": None, "max_length": features.max_length(spec)})
+        for n, spec in readers.items()
+    }
+    seen = fit_features(listed, data, task.ranks, config.data.max_vocabulary, min_count=1).spaces[name]
+    rows = space.rows_of(seen.keys)
+    order = np.argsort(rows, kind="stable")
+    return seen.ids().take(order), rows[order].astype(np.int64)
+
+
+def _stored_rows(checkpoint: Checkpoint, table: Table, width: int, ids: pa.Array, rows: np.ndarray) -> Iterator[Block]:
+    index = [entry for entry in checkpoint.index if (entry.table, entry.part) == (table.name, WEIGHTS)]
+    read, most = lru_cache(1)(checkpoint.read), max(1, _BLOCK_BYTES // (4 * table.stored_width))
+    start = 0
+    while start < len(rows):
+        first = int(rows[start])
+        stop = min(int(np.searchsorted(rows, first + most)), start + most)
+        block = Shard(table.name, WEIGHTS, first, 0, torch.empty(int(rows[stop - 1]) + 1 - first, table.stored_width))
+        slices.load([block], index, read)
+        yield ids[start:stop], block.tensor.numpy()[rows[start:stop] - first, :width]
+        start = stop

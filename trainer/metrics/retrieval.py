@@ -1,0 +1,49 @@
+"""How well lists from the whole catalogue hold the items that they should."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.data.rows import Ragged
+from shardrec.trainer.metrics.pointwise import Metrics
+from shardrec.trainer.sampling.lists import only, owners_of
+
+_NAMES = ("recall", "hr", "ndcg")
+
+
+class ListMetrics:
+    """Means over the queries that have a relevant item. One that the catalogue lacks counts as missed.
+
+    `recall@k` is the share of a query's relevant items in its top k, and `hr@k` whether any is.
+    """
+
+    def __init__(self, cuts: Sequence[int]) -> None:
+        self.cuts = sorted(set(cuts))
+        self.sums = np.zeros(2 + len(_NAMES) * len(self.cuts))
+
+    def add(self, found: np.ndarray, relevant: Ragged, weights: np.ndarray | None = None) -> None:
+        """`found` is [queries, the longest cut]: table rows, best first."""
+        relevant = only(relevant, relevant.values != MISSING_ROW)
+        known = relevant.values >= RESERVED_ROWS
+        owners = owners_of(relevant)
+        pairs = np.unique(owners[known] << 32 | relevant.values[known])
+        counts = np.bincount(np.concatenate([pairs >> 32, owners[~known]]), minlength=len(found))
+        weights = (counts > 0) * (1.0 if weights is None else weights.astype(np.float64))
+        asked = np.arange(len(found))[:, None] << 32 | found
+        hits = np.append(pairs, -1)[np.searchsorted(pairs, asked)] == asked
+        gains = 1 / np.log2(np.arange(found.shape[1]) + 2)
+        sums = [np.count_nonzero(counts), weights.sum()]
+        for cut in self.cuts:
+            caught = hits[:, :cut].sum(axis=1)
+            ideal = gains.cumsum()[counts.clip(1, cut) - 1]
+            each = (caught / counts.clip(min=1), caught > 0, (hits[:, :cut] * gains[:cut]).sum(axis=1) / ideal)
+            sums += [(weights * values).sum() for values in each]
+        self.sums += sums
+
+    def result(self, ranks: Ranks) -> Metrics:
+        rows, weight, *sums = ranks.sum(torch.from_numpy(self.sums)).tolist()
+        names = [f"{name}@{cut}" for cut in self.cuts for name in _NAMES]
+        return {name: total / weight if weight else None for name, total in zip(names, sums)} | {"rows": int(rows)}

@@ -1,1 +1,0 @@
-"""What retrieval models train on, and what is done with their vectors."""

@@ -1,0 +1,208 @@
+"""A run's checkpoints. One counts only once its folder holds the file COMPLETE, which is written last."""
+
+import re
+import uuid
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from shardrec.models.errors import TransientError, UserError
+from shardrec.sharding import slices
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.sharding.engine import Engine
+from shardrec.sharding.shards import Shard, require_same_ranks
+from shardrec.sharding.slices import Slice
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.run.checkpoint_migration import migrate_dense, migrate_progress
+from shardrec.trainer.run.memory import spare_bytes
+from shardrec.trainer.run.progress import Diverged
+
+FORMAT = 2
+COMPLETE = "COMPLETE"
+_DENSE = "dense.safetensors"
+_MANIFEST = "manifest.json"
+_COPY_SHARE = 0.2
+"""The most of the spare memory that a copy of the tables may take, so that training can go on while it is written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Location
+    progress: dict[str, Any]
+    index: list[Slice]
+    checksums: dict[str, int]
+    format: int = FORMAT
+
+    @classmethod
+    def open(cls, folder: Location) -> "Checkpoint":
+        manifest = (folder / _MANIFEST).read_sealed(FORMAT, oldest=1)
+        progress = migrate_progress(manifest["progress"]) if manifest["format"] == 1 else manifest["progress"]
+        index = [Slice(*entry) for entry in manifest["slices"]]
+        return cls(folder, progress, index, manifest["files"], manifest["format"])
+
+    @property
+    def shift(self) -> float:
+        return self.progress.get("shift", 0.0)
+
+    def write_manifest(self) -> None:
+        manifest = {"format": self.format, "progress": self.progress, "files": self.checksums, "slices": self.index}
+        (self.folder / _MANIFEST).write_sealed(manifest)
+
+    def read(self, file: str) -> bytes:
+        data = (self.folder / file).read()
+        (self.folder / file).require_checksum(self.checksums[file], data)
+        return data
+
+    def dense(self) -> dict[str, Tensor]:
+        """As stored. In the current format, that is as `Engine.dense_state` keys it."""
+        return slices.unpack(_DENSE, self.read)
+
+    def model_state(self) -> dict[str, Tensor]:
+        """The model's own part of `dense`, keyed as its state dict is."""
+        return {key.removeprefix("model."): t for key, t in self.dense().items() if key.startswith("model.")}
+
+    def restore(self, engine: Engine) -> None:
+        require_same_ranks(((entry.table, entry.part) for entry in self.index), engine.ranks.size)
+        self.restore_dense(engine)
+        slices.load(engine.shards(), self.index, self.read)
+        engine.network.objective.shift = self.shift
+        engine.set_steps_taken(self.progress["step"])
+        engine.ranks.barrier()  # A rank with more to load is not stuck.
+
+    def restore_dense(self, engine: Engine) -> None:
+        stored = migrate_dense(self.dense(), engine.network.model) if self.format == 1 else self.dense()
+        for name, tensor in engine.dense_state().items():
+            if name not in stored or stored[name].shape != tensor.shape:
+                raise UserError(
+                    f'{self.folder}: it holds no "{name}" of shape {list(tensor.shape)}. Has the model changed?'
+                )
+            tensor.copy_(stored[name])
+
+
+class Checkpoints:
+    """Keeps the latest checkpoint and the best. Every method runs on all ranks together.
+
+    `still_locked` raises on rank 0 if the run has passed to another job.
+    """
+
+    def __init__(self, folder: Location, ranks: Ranks, still_locked: Callable[[], None] = lambda: None) -> None:
+        self.folder, self.ranks, self.still_locked = folder, ranks, still_locked
+        self._writing: Future[None] | None = None
+
+    def latest(self) -> Checkpoint | None:
+        def find() -> Checkpoint | None:
+            whole = [step for step in self._steps() if (self._folder(step) / COMPLETE).exists()]
+            return Checkpoint.open(self._folder(max(whole))) if whole else None
+
+        return self.ranks.from_leader(find)
+
+    def best(self) -> Checkpoint:
+        """The best on validation, or the latest where there has been none."""
+        latest = self.latest()
+        if latest is None:
+            raise UserError(f"{self.folder.parent}: the run has no checkpoint yet.")
+        step = latest.progress["best_step"]
+        return latest if step is None else self.ranks.from_leader(lambda: Checkpoint.open(self._folder(step)))
+
+    def save(self, engine: Engine, progress: dict[str, Any], overlap: bool = False) -> None:
+        """With `overlap`, a rank that has the memory for a copy returns at once, and writes in the background."""
+        self.wait()
+        engine.share_statistics()
+        dense = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in engine.dense_state().items()}
+        if not all(torch.isfinite(tensor).all() for tensor in dense.values()):
+            raise Diverged("the dense weights are no longer finite, so they were not saved. Lower train.lr.")
+        shards, here = engine.shards(), self.ranks.local_size
+        fits = here * sum(shard.tensor.nbytes for shard in shards) <= _COPY_SHARE * spare_bytes(here)
+        # One rank that blocked alone would hold the others up inside a step.
+        if overlap := overlap and all(self.ranks.gather(fits)):
+            shards = [replace(shard, tensor=shard.tensor.to("cpu", copy=True)) for shard in shards]
+        writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing = writer.submit(self._write, shards, dense, progress)
+        writer.shutdown(wait=False)
+        if not overlap:
+            self.wait()
+
+    def busy(self) -> bool:
+        """Whether this rank is still writing."""
+        return self._writing is not None and not self._writing.done()
+
+    def wait(self) -> None:
+        """Raises if the last save failed."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, shards: list[Shard], dense: dict[str, Tensor], progress: dict[str, Any]) -> None:
+        ranks, folder = self.ranks.aside(), self._folder(progress["step"])
+        checksums: dict[str, int] = {}
+
+        def write(file: str, data: bytes) -> None:
+            checksums[file] = zlib.crc32(data)
+            (folder / file).write(data)
+
+        def begin() -> str | None:
+            """Returns a name for this attempt's files, which a job that has lost its lock cannot overwrite."""
+            self.still_locked()
+            if (folder / COMPLETE).exists():  # The weights are there, and only a validation has been added since.
+                replace(Checkpoint.open(folder), progress=progress).write_manifest()
+                self._prune(progress)
+                return None
+            folder.delete()
+            return uuid.uuid4().hex[:8]
+
+        def commit() -> None:
+            self.still_locked()
+            write(_DENSE, safetensors.torch.save(dense))
+            files = checksums | {file: checksum for _, part in parts for file, checksum in part.items()}
+            Checkpoint(folder, progress, [entry for index, _ in parts for entry in index], files).write_manifest()
+            folder.sync()
+            (folder / COMPLETE).write(b"")
+            for synced in (folder, self.folder):
+                synced.sync()
+            self._prune(progress)
+
+        if attempt := _together(ranks, begin if ranks.leader else lambda: None)[0]:
+            prefix = f"tables-{attempt}-{ranks.rank:05}"
+            try:
+                parts = _together(ranks, lambda: (slices.save(shards, prefix, write), checksums))
+                _together(ranks, commit if ranks.leader else lambda: None)
+            except UserError:
+                with suppress(OSError, UserError):  # A full disk should get its space back.
+                    if ranks.leader and not (folder / COMPLETE).exists():
+                        self.still_locked()
+                        folder.delete()
+                raise
+
+    def _prune(self, progress: dict[str, Any]) -> None:
+        for step in set(self._steps()) - {progress["step"], progress["best_step"]}:
+            (self._folder(step) / COMPLETE).delete()
+            self._folder(step).delete()
+
+    def _folder(self, step: int) -> Location:
+        return self.folder / f"step-{step:09}"
+
+    def _steps(self) -> list[int]:
+        return [int(match[1]) for child in self.folder.children() if (match := re.fullmatch(r"step-(\d+)", child.name))]
+
+
+def _together(ranks: Ranks, work: Callable[[], Any]) -> list[Any]:
+    """Every rank's result. If one rank fails, all raise, since nothing else would wake a background thread."""
+    outcome: Any
+    try:
+        outcome = work()
+    except FloatingPointError as error:
+        outcome = Diverged(str(error))
+    except Exception as error:
+        reason = str(error) if isinstance(error, UserError) else f"a checkpoint was not saved: {error!r}"
+        outcome = TransientError(reason)
+    outcomes = ranks.gather(outcome)
+    if failures := [outcome for outcome in outcomes if isinstance(outcome, UserError)]:
+        raise failures[0]
+    return outcomes

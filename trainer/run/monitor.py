@@ -1,0 +1,97 @@
+"""What a run shows while it trains: one progress bar or plain lines, and TensorBoard events."""
+
+import io
+import logging
+import sys
+import time
+import uuid
+from collections.abc import Mapping
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from shardrec.trainer.io.storage import Location
+
+_LINE_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+def format_metrics(metrics: Mapping[str, float | int | None]) -> str:
+    def show(value: float | int | None) -> str:
+        return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+
+    return ", ".join(f"{name} {show(value)}" for name, value in metrics.items())
+
+
+class EventFile:
+    """Object stores cannot append, so the file is rewritten whole, and a new one begun before it grows large."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self._begin()
+
+    def add(self, step: int, prefix: str, scalars: Mapping[str, float | int | None]) -> None:
+        values = [Summary.Value(tag=f"{prefix}/{k}", simple_value=v) for k, v in scalars.items() if v is not None]
+        self.writer.write(Event(wall_time=time.time(), step=step, summary=Summary(value=values)).SerializeToString())
+
+    def flush(self) -> None:
+        self.file.write(self.buffer.getvalue())
+        if self.buffer.tell() > 1 << 20:
+            self._begin()
+
+    def _begin(self) -> None:
+        self.file = self.folder / f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}"
+        self.buffer = io.BytesIO()
+        self.writer = RecordWriter(self.buffer)
+        self.writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+
+
+class Monitor:
+    """Silent on every rank but the first, which alone is given a `folder`."""
+
+    def __init__(self, folder: Location | None, total_steps: int, bar: bool = True) -> None:
+        self.events = EventFile(folder) if folder else None
+        self.total_steps = total_steps
+        self.last_line = time.monotonic()
+        shown = bool(folder) and bar and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        columns = (
+            BarColumn(20),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        self.bar = (
+            Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) if shown else None
+        )
+        if self.bar:
+            self.task = self.bar.add_task("starting", total=total_steps)
+            self.bar.start()
+
+    def training(self, step: int, epoch: int, losses: dict[str, float], rate: float, waiting: float, lr: float) -> None:
+        if not self.events:
+            return
+        self.events.add(step, "train", losses | {"examples_per_second": rate, "data_wait": waiting, "lr": lr})
+        line = f"epoch {epoch + 1}, {format_metrics(losses)}, {rate:,.0f} examples/s, {waiting:.0%} waiting for data"
+        if self.bar:
+            self.bar.update(self.task, completed=step, description=line)
+        if time.monotonic() - self.last_line > _LINE_SECONDS:
+            self.last_line = time.monotonic()
+            self.events.flush()
+            if not self.bar:
+                log.info(f"step {step:,} of {self.total_steps:,}: {line}")
+
+    def validation(self, step: int, metrics: Mapping[str, float | int | None], note: str) -> None:
+        if self.events:
+            self.events.add(step, "valid", metrics)
+            self.events.flush()
+            log.info(f"step {step:,} of {self.total_steps:,}: valid {format_metrics(metrics)}{note}")
+
+    def close(self) -> None:
+        if self.bar:
+            self.bar.stop()
+        if self.events:
+            self.events.flush()

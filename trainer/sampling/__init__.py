@@ -1,0 +1,1 @@
+"""Negatives, walks and sessions."""

@@ -1,0 +1,160 @@
+"""Negatives for ranking models: drawn where the data has none, and thinned where it has too many."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from shardrec.models.errors import UserError
+from shardrec.models.inputs import LABEL, NUMBERS, WEIGHT, weights_key
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.data.bad_value import BadValue
+from shardrec.trainer.data.batches import Sampler
+from shardrec.trainer.data.reader import Source
+from shardrec.trainer.data.rows import Ragged, Rows, values_of
+from shardrec.trainer.features.counting import fold_counts
+from shardrec.trainer.features.keys import GOLDEN, keys_of, mix
+from shardrec.trainer.features.transform import Features
+from shardrec.trainer.sampling.pairs import MAX_PAIRS, PairFilter, pair_keys
+from shardrec.trainer.sampling.reservoir import COUNT, PRIORITY, Reservoir, prioritised, run_starts
+
+USER = "@user"
+ITEM = "@item"
+_TRIES = 200
+_KEPT_ROWS = 1 << 20
+_KEPT_VALUES = 1 << 24
+_LEAST_KEPT = 32
+"""Rows of each item, where its features vary and the items are too many for the limits above."""
+
+
+def down_sampler(keep: float) -> Sampler:
+    def apply(rows: Rows, random: np.random.Generator) -> Rows:
+        chosen = np.flatnonzero((rows[LABEL] > 0) | (random.random(len(rows)) < keep))
+        if not len(chosen):
+            return rows.slice(0, 1).plus({WEIGHT: np.zeros(1, np.float32)})
+        rows = rows.take(chosen)
+        labels = rows[LABEL]
+        if not (labels % 1).any():
+            return rows
+        # A label between 0 and 1 is part positive and part negative, and the negative part is thinned by weight.
+        left = np.where(labels > 0, labels + (1 - labels) * np.float32(keep), np.float32(1))
+        return rows.plus({LABEL: labels / left, WEIGHT: rows.columns.get(WEIGHT, 1) * left})
+
+    return Sampler(apply, growth=None)
+
+
+def identities(column: str, array: pa.Array) -> np.ndarray:
+    """Ids as keys. Table rows would not do: rare and hashed ids share them."""
+    keys, _, present = keys_of(column, array.dictionary_decode() if pa.types.is_dictionary(array.type) else array)
+    if present is not None:
+        raise BadValue(
+            column, "holds null", "to draw negatives, each row needs a user and an item", int(present.argmin())
+        )
+    return keys
+
+
+class Negatives:
+    """Draws uniformly from the items of the training data that the user does not have there.
+
+    A negative is its positive's row with the item features of a random training row of another item, and with its
+    crosses made anew. So an item's sellers or prices are as common among its negatives as among its positives.
+    """
+
+    def __init__(
+        self, features: Features, names: Sequence[str], varying: bool, positives: Source, ranks: Ranks, limit: int
+    ) -> None:
+        """`names` are the item's features, which are `varying` if any differs between the rows of one item. The rows of
+        `positives` also hold USER and ITEM."""
+        if positives.rows > MAX_PAIRS:
+            raise UserError(f"negatives.draw takes at most {MAX_PAIRS:,} rows, and the data has {positives.rows:,}.")
+        self.features = features
+        self.names = [name for name in names if features.specs[name].reads_ids or features.specs[name].bucketed]
+        self.keys = [*self.names, *(weights_key(name) for name in names if features.specs[name].weights)]
+        spans = [span for name, span in features.number_columns().items() if name in names]
+        self.numbers = [column for span in spans for column in range(span.start, span.stop)]
+        self.crosses = [name for name, spec in features.specs.items() if set(spec.of or ()) & set(names)]
+        self.owned, self.items = self._scan(positives, varying, ranks, limit)
+        self.starts = run_starts(self.items[ITEM])
+        self.lengths = np.diff(self.starts, append=len(self.items))
+        if len(self.starts) < 2:
+            raise UserError("negatives.draw: the training data holds only one item.")
+
+    def sampler(self, count: int) -> Sampler:
+        """Other negatives in every step."""
+        return Sampler(lambda rows, random: self.add(rows, count, random.integers(1 << 63, size=len(rows))), count + 1)
+
+    def fixed_sampler(self, count: int) -> Sampler:
+        """Negatives that depend on the user and the item alone, so that every evaluation sees the same."""
+        return Sampler(lambda rows, _: self.add(rows, count, pair_keys(rows[USER], rows[ITEM])), count + 1)
+
+    def add(self, rows: Rows, count: int, seeds: np.ndarray) -> Rows:
+        """The rows, and then `count` times a negative for each. One that cannot be found has no weight."""
+        size = len(rows)
+        drawn, unfound = self._draw(np.tile(rows[USER], count), np.tile(rows[ITEM], count), np.tile(seeds, count), size)
+        rows = Rows({name: column for name, column in rows.columns.items() if name not in (USER, ITEM)}, size)
+        swapped = {key: self.items[key] for key in self.keys}
+        kept = {key: rows[key] for key in rows.columns if key not in (*self.keys, *self.crosses)}
+        columns = Rows(kept, size).take(np.arange(len(drawn)) % size).columns | Rows(swapped, 0).take(drawn).columns
+        if self.numbers:
+            columns[NUMBERS][:, self.numbers] = self.items[NUMBERS][drawn]
+        columns |= {name: self.features.cross_rows(name, columns) for name in self.crosses}
+        columns[LABEL][:] = 0
+        joined = Rows.concat([rows, Rows(columns, len(drawn))])
+        if len(unfound):
+            joined = joined.plus({WEIGHT: joined.columns.get(WEIGHT, np.ones(len(joined), np.float32))})
+            joined[WEIGHT][size + unfound] = 0
+        return joined
+
+    def recount(self, counts: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
+        """Each row's uses in an epoch with its negatives, which use rare items as often as popular ones."""
+        counts, seen = {table: uses * (1 + count) for table, uses in counts.items()}, self.items[COUNT][self.starts]
+        change = np.repeat((seen.mean() - seen) * count / self.lengths, self.lengths)
+        for name in self.names:
+            table, column = self.features.table(name), self.items[name]
+            each = np.repeat(change, column.lengths) if isinstance(column, Ragged) else change
+            counts[table] = counts[table] + fold_counts(values_of(column), each, len(counts[table]))
+        return counts
+
+    def _scan(self, positives: Source, varying: bool, ranks: Ranks, limit: int) -> tuple[PairFilter, Rows]:
+        """Which user has which item, and some rows of each item."""
+
+        def described(rows: Rows) -> Rows:
+            numbers = {NUMBERS: rows[NUMBERS][:, self.numbers]} if self.numbers else {}
+            return Rows({key: rows[key] for key in (ITEM, *self.keys)} | numbers, len(rows))
+
+        def check(items: Rows) -> Rows:
+            if len(items) > limit and len(run_starts(items[ITEM])) > limit:
+                raise UserError(f"negatives.draw: there are more than {limit:,} items. Raise data.max_vocabulary.")
+            return items
+
+        first = described(next(positives.read([(0, min(positives.rows, 1000))])))
+        values = sum(values_of(column).size for column in first.columns.values()) / len(first)
+        size = int(min(_KEPT_ROWS, _KEPT_VALUES // values))
+        owned = PairFilter(positives.rows)
+        items = Reservoir(ITEM, size, _LEAST_KEPT) if varying else Reservoir(ITEM, 0, 1)
+        for rows in prioritised(positives, ranks):
+            owned.add(rows[USER], rows[ITEM])
+            items.add(described(rows).plus({key: rows[key] for key in (COUNT, PRIORITY)}))
+            if len(items.parts) == 1:
+                check(items.parts[0])
+        owned, items = ranks.merge(owned, PairFilter.merge), ranks.merge(items, Reservoir.merge)
+        return ranks.from_leader(lambda: (owned, check(items.rows())))
+
+    def _draw(
+        self, users: np.ndarray, items: np.ndarray, seeds: np.ndarray, size: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Places in `self.items`, and the draws that gave up."""
+        waiting = np.arange(len(users))
+        state = mix(seeds.view(np.uint64) + (waiting // size).view(np.uint64))
+        drawn = np.empty(len(users), np.int64)
+        for _ in range(_TRIES):
+            state += GOLDEN
+            hashes = mix(state)
+            chosen = (hashes >> np.uint64(32)) * np.uint64(len(self.starts)) >> np.uint64(32)
+            drawn[waiting] = places = self.starts[chosen] + hashes.astype(np.uint32) % self.lengths[chosen]
+            keys = self.items[ITEM][places]
+            again = self.owned.holds(users[waiting], keys) | (keys == items[waiting])
+            waiting, state = waiting[again], state[again]
+            if not len(waiting):
+                break
+        return drawn, waiting

@@ -1,0 +1,85 @@
+"""The config of each model in a comparison. Nothing here imports torch, so mistakes are answered at once."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from shardrec.models import catalog
+from shardrec.models.errors import UserError
+from shardrec.models.ranking.collaborative_catalog import PairOptions
+from shardrec.trainer.config.loading import as_tree, load_config, override
+from shardrec.trainer.config.schema import Config
+
+BASELINE = "lr"
+DEFAULT_MODELS = ("fm", "dnn", "deepfm", "dcn_v2")
+
+Models = Sequence[str] | Mapping[str, Mapping[str, Any]]
+"""Model names and YAML files, or names of one's own, each with the dotted keys that it changes."""
+
+_SHARED = ("data", "features", "negatives", "out", "train.objective")
+"""What every model must have in common for their metrics to be comparable."""
+
+
+def candidates(config: Config, models: Models = ()) -> dict[str, Config]:
+    """The baseline comes first. An option in the config's `model` section goes to each model that has it."""
+    config.require("data.train", "out")
+    if not (config.data.valid or config.data.test):
+        raise UserError("a comparison needs data.valid or data.test.")
+    if config.start_from:
+        raise UserError("start_from carries on one model, so it has no place in a comparison.")
+    given = config.model.model_dump(exclude_unset=True, exclude={"name"})
+    if len(given) + 1 == len(type(config.model).model_fields):  # A saved config spells out every default.
+        given = config.model.model_dump(exclude_defaults=True, exclude={"name"})
+    changes = _changes(
+        [models] if isinstance(models, str) else models or [*DEFAULT_MODELS, config.model.name], bool(models)
+    )
+    used: set[str] = set()
+
+    def configure(changed: Mapping[str, Any]) -> Config:
+        for key in changed:
+            if key in _SHARED or key.partition(".")[0] in _SHARED:
+                raise UserError(f"{key} must be the same for every model of a comparison.")
+        name = changed.get("model.name", config.model.name)
+        options = {key: value for key, value in given.items() if key in catalog.find(name).options.model_fields}
+        used.update(options)
+        return override(
+            config, {"model": options | {"name": name}} | {k: v for k, v in changed.items() if k != "model.name"}
+        )
+
+    configs = {name: configure(changed) for name, changed in changes.items()}
+    for key in sorted(given.keys() - used):
+        raise UserError(f"model.{key} has no effect on {', '.join(configs)}.")
+    configs = {BASELINE: configs.get(BASELINE) or configure({"model.name": BASELINE})} | configs
+    pair = next((each.model for each in configs.values() if isinstance(each.model, PairOptions)), None)
+    if pair and (negatives := config.negatives).draw:  # The baseline must draw its negatives for the same columns.
+        sides = {"negatives.user": negatives.user or pair.user[0], "negatives.item": negatives.item or pair.item[0]}
+        return {name: override(each, sides) for name, each in configs.items()}
+    return configs
+
+
+def folder_name(name: str) -> str:
+    return re.sub(r"^\.|[^\w.-]", "_", name)
+
+
+def _changes(models: Models, unique: bool) -> dict[str, Mapping[str, Any]]:
+    named = list(models.items()) if isinstance(models, Mapping) else [_named(model) for model in models]
+    folders = [folder_name(name) for name, _ in named]
+    for (name, _), folder in zip(named, folders):
+        if not folder or (unique and folders.count(folder) > 1):
+            raise UserError(f'the models of a comparison need different names, and "{name}" is not one.')
+    return dict(named)
+
+
+def _named(model: str) -> tuple[str, Mapping[str, Any]]:
+    """A YAML file gives its model, and its `tables` and `train` sections."""
+    if not model.endswith((".yaml", ".yml")):
+        return model, {"model.name": model}
+    own = load_config(model)
+    tree = own.model_dump(mode="json", exclude_unset=True, exclude_none=True) | {"model": as_tree(own)["model"]}
+    changed = {
+        f"{part}.{key}": value for part in ("model", "tables", "train") for key, value in tree.get(part, {}).items()
+    }
+    changed.pop("train.objective", None)
+    path = PurePath(model)
+    return f"{path.parent.name}/{path.stem}".lstrip("/"), changed
