@@ -6,32 +6,36 @@ import typing
 from typing import TYPE_CHECKING
 
 from shardrec.models.errors import UserError, nearest
-from shardrec.models.options import Entry, Options
+from shardrec.models.options import Options
 from shardrec.models.ranking import catalog as ranking
 from shardrec.models.retrieval import catalog as retrieval
 from shardrec.models.sequence import catalog as sequence
+from shardrec.models.spec import ModelSpec
+from shardrec.models.stages import StagedOptions
 
 if TYPE_CHECKING:
     from shardrec.models.inputs import Schema
     from shardrec.models.model import Model
 
-MODELS: dict[str, Entry] = ranking.MODELS | sequence.MODELS | retrieval.MODELS
+MODELS: dict[str, ModelSpec] = ranking.MODELS | sequence.MODELS | retrieval.MODELS
+FAMILIES = {"ranking": Options, "staged": StagedOptions} | {s.family: s.options for s in retrieval.MODELS.values()}
+"""The options that each family's task reads."""
 
 
-def find(name: str) -> Entry:
-    """The entry for a built-in name or for a user's `package.module:Class`."""
+def find(name: str) -> ModelSpec:
+    """The spec for a built-in name or for a user's `package.module:Class`."""
     if name in MODELS:
         return MODELS[name]
     if ":" not in name:
         raise UserError(f'model.name: there is no model "{name}".{nearest(name, MODELS)} See `shardrec models`.')
-    return _users_entry(name)
+    return _users_spec(name)
 
 
 def build(schema: "Schema", options: Options) -> "Model":
     return pkgutil.resolve_name(find(options.name).path)(schema, options)
 
 
-def _users_entry(path: str) -> Entry:
+def _users_spec(path: str) -> ModelSpec:
     from shardrec.models.model import Model
 
     try:
@@ -46,4 +50,11 @@ def _users_entry(path: str) -> Entry:
             f'model.name: "{path}" needs `__init__(self, schema, options: MLPOptions)`, '
             "annotated with a class from shardrec.models.options or a subclass of one."
         )
-    return Entry(path, paper="", options=options)
+    if model.family not in FAMILIES:
+        raise UserError(f'model.name: "{path}" has the family "{model.family}". There are: {", ".join(FAMILIES)}.')
+    if not issubclass(options, needed := FAMILIES[model.family]):
+        raise UserError(
+            f'model.name: "{path}" has the family "{model.family}", so its options must be '
+            f"{needed.__module__}.{needed.__name__} or a subclass."
+        )
+    return ModelSpec(path, "", options, model.family)

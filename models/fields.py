@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import NUMBERS, IdFeature, Inputs, Lookup, Schema, Table, weights_key
-from shardrec.models.layers.jagged import pool
 from shardrec.models.model import Model
+from shardrec.models.ops.jagged import pool
 
 
 @dataclass

@@ -26,6 +26,8 @@ class Output:
 class Model(nn.Module):
     """A dense module that owns no table. It lists its `lookups`, and `forward` takes what `read` makes of them."""
 
+    family = "ranking"
+    """A user's class may name another of `catalog.FAMILIES`, whose task then feeds and judges it."""
     lookups: list[Lookup]
     paddable: frozenset[str] = frozenset()
     """The lists whose rows the model can take with `Inputs.padded`."""

@@ -10,6 +10,7 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import WEIGHT, Inputs, weights_key
 from shardrec.models.model import Model, Output
 from shardrec.models.objectives import Objective
+from shardrec.models.ops.precision import autocast
 from shardrec.models.regulariser import Regulariser
 
 
@@ -83,7 +84,7 @@ class Network(nn.Module):
         inputs = self._freeze(inputs)
         if self.regulariser is not None:
             inputs = self.regulariser(inputs, ids, shares)
-        with torch.autocast(shares.device.type, torch.bfloat16, enabled=self.bf16):
+        with autocast(shares, self.bf16):
             output = self._run(inputs)
         each = {"loss": self.objective.loss(output.value.float(), inputs.dense), **output.losses}
         for name, logits in output.heads.items():

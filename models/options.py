@@ -71,15 +71,3 @@ class MLPOptions(FieldOptions):
         # Under batch norm the scale of the vectors is free, and strong decay keeps them learning. The mean pull on an
         # example grows with the number of ids, and ids that are seen only a few times cannot hold out against it.
         return Tuning(table_lr=0.02, regularisation=min(0.05, 250 / size.ids) * min(1, size.examples_per_id / 10))
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A model as the config knows it."""
-
-    path: str
-    """`package.module:Class`."""
-    paper: str
-    options: type[Options]
-    task: str = "ranking"
-    """The module of `shardrec.trainer.tasks` that feeds and judges it."""

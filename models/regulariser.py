@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shardrec.models.inputs import Inputs, Lookup
-from shardrec.models.layers.jagged import owners
+from shardrec.models.ops.jagged import owners
 
 COUNT_SLOTS = 1 << 22
 """Row r is counted in slot r % COUNT_SLOTS, which bounds the counts of a table of any size."""

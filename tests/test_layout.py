@@ -1,4 +1,5 @@
 import ast
+import re
 import tomllib
 from pathlib import Path
 
@@ -29,6 +30,12 @@ def test_imports_run_one_way(layer):
     assert files and not [
         (str(path), name) for path in files for name in imports(path) if f"{name}.".startswith(banned)
     ]
+
+
+def test_only_ops_tests_the_device_or_chooses_a_kernel():
+    tests = re.compile(r"is_(cuda|cpu|compiling|autocast)|\.device(\.| [!=]=)|torch\.(cuda|cpu|backends)|triton")
+    found = {path.parent for path in (ROOT / "models").rglob("*.py") if tests.search(path.read_text())}
+    assert found == {ROOT / "models" / "ops"}
 
 
 def test_every_folder_of_code_is_packaged():

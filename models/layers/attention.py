@@ -7,22 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardrec.models.layers.pairs import ElementProducts, Tiled, tiles
-from shardrec.models.layers.precision import full_precision, in_product_dtype
+from shardrec.models.layers.pairs import ElementProducts
+from shardrec.models.ops.attention import attention_weights
+from shardrec.models.ops.precision import autocast, in_product_dtype
+from shardrec.models.ops.tiles import Tiled, tiles
 
 _NARROW = 64
 """Up to this many values in all heads' copies of a field's vector, moving data costs more than multiplying it."""
-
-
-def attention_weights(queries: Tensor, keys: Tensor) -> Tensor:
-    """[batch, queries, width] and [batch, keys, width] -> [batch, queries, keys].
-
-    On a CPU, torch's fused attention is built for long sequences, and a softmax along a few dozen values cannot fill
-    the vector registers. So there it runs across the batch.
-    """
-    if queries.is_cpu:
-        return (keys @ queries.mT).transpose(0, 1).contiguous().softmax(dim=0).transpose(0, 1).contiguous().mT
-    return (queries @ keys.mT).softmax(dim=2)
 
 
 class SelfAttention(Tiled):
@@ -38,7 +29,7 @@ class SelfAttention(Tiled):
         _, fields, inputs = vectors.shape
         q, k, v, w = self.project.weight.view(4, self.heads, -1, inputs).unbind()
         if self.heads * inputs <= _NARROW:
-            with full_precision(vectors):
+            with autocast(vectors, bf16=False):
                 matrices = (self.scale * k.mT @ q).flatten(0, 1), torch.block_diag(*v), w.flatten(0, 1)
             attend: Callable[[Tensor], Tensor] = partial(self._all_heads, *map(in_product_dtype, matrices))
         else:

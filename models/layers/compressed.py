@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from shardrec.models.layers.pairs import ElementProducts, Tiled, tiles
-from shardrec.models.layers.precision import in_product_dtype
+from shardrec.models.layers.pairs import ElementProducts
+from shardrec.models.ops.precision import in_product_dtype
+from shardrec.models.ops.tiles import Tiled, tiles
 
 
 class CIN(Tiled):

@@ -3,48 +3,17 @@
 from collections.abc import Callable
 from itertools import pairwise
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardrec.models.layers.precision import ALIGNMENT, in_product_dtype
+from shardrec.models.ops.dropout import dropout
+from shardrec.models.ops.linear import linear
 from shardrec.models.options import MLPOptions
-
-_LARGE_PRODUCT = 1 << 25
-_IMAGES = 16
-"""With fewer, torch keeps a 1 x 1 convolution from oneDNN."""
 
 
 class Linear(nn.Linear):
-    """On AMD processors torch's fp32 product, which is MKL's, runs at under half the rate of oneDNN's. So a large one
-    is trained as a 1 x 1 convolution, which torch gives to oneDNN in both passes.
-
-    For a GPU's bf16 products, the sizes are padded with zeros to the alignment.
-    """
-
-    def __init__(self, inputs: int, units: int, bias: bool = True) -> None:
-        super().__init__(inputs, units, bias)
-        self.as_convolution = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
-
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda and torch.is_autocast_enabled("cuda"):
-            return self._aligned(x)
-        fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if not (self.as_convolution and self.training and fp32 and x.dim() == 2):
-            return super().forward(x)
-        if len(x) % _IMAGES or x.numel() * self.out_features < _LARGE_PRODUCT:
-            return super().forward(x)
-        images = x.reshape(_IMAGES, -1, 1, self.in_features).permute(0, 3, 1, 2)  # Channels last, with no copy.
-        return F.conv2d(images, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1).reshape(len(x), -1)
-
-    def _aligned(self, x: Tensor) -> Tensor:
-        more_inputs, more_units = -self.in_features % ALIGNMENT, -self.out_features % ALIGNMENT
-        if not (more_inputs or more_units):
-            return super().forward(x)
-        x = F.pad(in_product_dtype(x), (0, more_inputs)) if more_inputs else x
-        bias = None if self.bias is None else F.pad(self.bias, (0, more_units))
-        y = F.linear(x, F.pad(self.weight, (0, more_inputs, 0, more_units)), bias)
-        return y[..., : self.out_features] if more_units else y
+        return linear(x, self.weight, self.bias, self.training)
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -56,17 +25,8 @@ class BatchNorm(nn.BatchNorm1d):
 
 
 class Dropout(nn.Dropout):
-    """On the CPU, torch draws a whole random number for each unit, which costs more than the layer's product.
-    This draws 16 bits for each, so the rate is rounded to a multiple of 1 / 65,536.
-    """
-
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p) or x.device.type != "cpu" or torch.compiler.is_compiling():
-            return super().forward(x)
-        dropped = min(round(self.p * 65_536), 65_535)
-        noise = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        noise = noise.view(torch.int16)[: x.numel()].view(x.shape)
-        return x * noise.ge_(dropped - 32_768).to(x.dtype) * (65_536 / (65_536 - dropped))
+        return dropout(x, self.p) if self.training and self.p else x
 
 
 def hidden_layer(

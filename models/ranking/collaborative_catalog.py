@@ -4,7 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from shardrec.models.options import DataSize, Entry, FieldOptions, Many, MLPOptions, Options, Tuning
+from shardrec.models.options import DataSize, FieldOptions, Many, MLPOptions, Options, Tuning
+from shardrec.models.spec import ModelSpec
 from shardrec.models.stages import Stage, StagedOptions
 
 _HERE = "shardrec.models.ranking"
@@ -67,9 +68,9 @@ class LeavesOptions(Options):
 
 
 MODELS = {
-    "gbdt_lr": Entry(f"{_HERE}.gbdt_lr:GBDTLR", "He et al., 2014", LeavesOptions),
-    "mf": Entry(f"{_HERE}.mf:MF", "Koren et al., 2009", PairOptions),
-    "gmf": Entry(f"{_HERE}.ncf:GMF", "He et al., 2017", PairOptions),
-    "ncf_mlp": Entry(f"{_HERE}.ncf:NCFMLP", "He et al., 2017", PairMLPOptions),
-    "neumf": Entry(f"{_HERE}.ncf:NeuMF", "He et al., 2017", NeuMFOptions, task="staged"),
+    "gbdt_lr": ModelSpec(f"{_HERE}.gbdt_lr:GBDTLR", "He et al., 2014", LeavesOptions),
+    "mf": ModelSpec(f"{_HERE}.mf:MF", "Koren et al., 2009", PairOptions),
+    "gmf": ModelSpec(f"{_HERE}.ncf:GMF", "He et al., 2017", PairOptions),
+    "ncf_mlp": ModelSpec(f"{_HERE}.ncf:NCFMLP", "He et al., 2017", PairMLPOptions),
+    "neumf": ModelSpec(f"{_HERE}.ncf:NeuMF", "He et al., 2017", NeuMFOptions, "staged"),
 }

@@ -4,7 +4,7 @@ from shardrec.models.fields import FieldModel, Fields
 from shardrec.models.inputs import Schema
 from shardrec.models.layers.cross import MatrixCross
 from shardrec.models.layers.mlp import MLP
-from shardrec.models.layers.precision import in_product_dtype
+from shardrec.models.ops.precision import in_product_dtype
 from shardrec.models.ranking.options import DCNv2Options
 
 

@@ -3,7 +3,7 @@ from torch import Tensor, nn
 from shardrec.models.fields import FieldModel, Fields
 from shardrec.models.inputs import Schema
 from shardrec.models.layers.mlp import Linear, hidden_layer
-from shardrec.models.layers.precision import in_product_dtype
+from shardrec.models.ops.precision import in_product_dtype
 from shardrec.models.ranking.options import DeepCrossingOptions
 
 

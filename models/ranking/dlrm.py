@@ -6,7 +6,7 @@ from shardrec.models.fields import FieldModel, Fields
 from shardrec.models.inputs import Schema
 from shardrec.models.layers.mlp import MLP, Tower
 from shardrec.models.layers.pairs import InnerProducts
-from shardrec.models.layers.precision import in_product_dtype
+from shardrec.models.ops.precision import in_product_dtype
 from shardrec.models.ranking.options import DLRMOptions
 
 

@@ -3,7 +3,7 @@ from torch import Tensor
 from shardrec.models.errors import UserError
 from shardrec.models.fields import FieldModel, Fields
 from shardrec.models.inputs import Schema
-from shardrec.models.layers.pairs import field_aware_sum
+from shardrec.models.ops.pairs import field_aware_sum
 from shardrec.models.ranking.options import FFMOptions
 
 MAX_ROW = 2048

@@ -9,8 +9,8 @@ from shardrec.models.layers.attention import SelfAttention
 from shardrec.models.layers.factorization import bi_interaction
 from shardrec.models.layers.field_wise import FieldWise
 from shardrec.models.layers.mlp import MLP, Tower
-from shardrec.models.layers.precision import in_product_dtype
 from shardrec.models.model import Output
+from shardrec.models.ops.precision import in_product_dtype
 from shardrec.models.ranking.options import NONOptions
 
 

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from shardrec.models.options import DataSize, Entry, FieldOptions, Many, MLPOptions, Probability, Tuning
+from shardrec.models.options import DataSize, FieldOptions, Many, MLPOptions, Probability, Tuning
+from shardrec.models.spec import ModelSpec
 
 _HERE = "shardrec.models.retrieval"
 
@@ -157,10 +158,12 @@ class PinSageOptions(GraphOptions):
 
 
 MODELS = {
-    "youtube_dnn": Entry(f"{_HERE}.youtube_dnn:YouTubeDNN", "Covington et al., 2016", YouTubeOptions, "youtube_dnn"),
-    "item2vec": Entry(f"{_HERE}.skip_gram:SkipGram", "Barkan and Koenigstein, 2016", SkipGramOptions, "item2vec"),
-    "deepwalk": Entry(f"{_HERE}.skip_gram:SkipGram", "Perozzi et al., 2014", WalkOptions, "deepwalk"),
-    "eges": Entry(f"{_HERE}.eges:EGES", "Wang et al., 2018", WalkOptions, "eges"),
-    "airbnb": Entry(f"{_HERE}.airbnb:Airbnb", "Grbovic and Cheng, 2018", AirbnbOptions, "airbnb"),
-    "pinsage": Entry(f"{_HERE}.pinsage:PinSage", "Ying et al., 2018", PinSageOptions, "pinsage"),
+    "youtube_dnn": ModelSpec(
+        f"{_HERE}.youtube_dnn:YouTubeDNN", "Covington et al., 2016", YouTubeOptions, "youtube_dnn"
+    ),
+    "item2vec": ModelSpec(f"{_HERE}.skip_gram:SkipGram", "Barkan and Koenigstein, 2016", SkipGramOptions, "item2vec"),
+    "deepwalk": ModelSpec(f"{_HERE}.skip_gram:SkipGram", "Perozzi et al., 2014", WalkOptions, "deepwalk"),
+    "eges": ModelSpec(f"{_HERE}.eges:EGES", "Wang et al., 2018", WalkOptions, "eges"),
+    "airbnb": ModelSpec(f"{_HERE}.airbnb:Airbnb", "Grbovic and Cheng, 2018", AirbnbOptions, "airbnb"),
+    "pinsage": ModelSpec(f"{_HERE}.pinsage:PinSage", "Ying et al., 2018", PinSageOptions, "pinsage"),
 }

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from shardrec.models.inputs import NUMBERS, Inputs, Lookup, Schema, Table, weights_key
-from shardrec.models.layers.jagged import pool
+from shardrec.models.ops.jagged import pool
 
 WARM = "@warm"
 """[items]: whether training reaches each item. The row of any other holds nothing but its starting values."""

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardrec.models.inputs import Inputs, Lookup, Schema, Table
-from shardrec.models.layers.jagged import pool
-from shardrec.models.layers.precision import full_precision
 from shardrec.models.model import Model
+from shardrec.models.ops.jagged import pool
+from shardrec.models.ops.precision import autocast
 from shardrec.models.retrieval.catalog import SkipGramOptions
 
 SCALE = 0.01
@@ -43,7 +43,7 @@ class SkipGram(Model):
 
     def forward(self, inputs: Inputs) -> Tensor:
         # The products are so small that casting their operands would cost more than it saves.
-        with full_precision(inputs.pooled):
+        with autocast(inputs.pooled, bf16=False):
             centres = self.centres(inputs)
             if not self.training:
                 return F.normalize(pool(centres, self.lengths(inputs, self.item), "mean"), dim=1)

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardrec.models.layers.precision import in_product_dtype
+from shardrec.models.ops.precision import in_product_dtype
+from shardrec.models.ops.segments import Segments
 from shardrec.models.sequence.activations import ACTIVATIONS
 from shardrec.models.sequence.catalog import AttentionOptions
-from shardrec.models.sequence.segments import Segments
 
 
 class ActivationUnit(nn.Module):

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from shardrec.models.options import DataSize, Entry, Many, MLPOptions, Tuning
+from shardrec.models.options import DataSize, Many, MLPOptions, Tuning
+from shardrec.models.spec import ModelSpec
 
 _HERE = "shardrec.models.sequence"
 _UNIT_SIZES = [32]
@@ -59,6 +60,6 @@ class DIENOptions(AttentionOptions):
 
 
 MODELS = {
-    "din": Entry(f"{_HERE}.din:DIN", "Zhou et al., 2018", DINOptions),
-    "dien": Entry(f"{_HERE}.dien:DIEN", "Zhou et al., 2019", DIENOptions),
+    "din": ModelSpec(f"{_HERE}.din:DIN", "Zhou et al., 2018", DINOptions),
+    "dien": ModelSpec(f"{_HERE}.dien:DIEN", "Zhou et al., 2019", DIENOptions),
 }

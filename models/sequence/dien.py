@@ -4,11 +4,11 @@ from torch import Tensor, nn
 
 from shardrec.models.inputs import Schema
 from shardrec.models.model import Output
+from shardrec.models.ops.segments import Segments
 from shardrec.models.sequence.attention import ActivationUnit, Bilinear
 from shardrec.models.sequence.catalog import DIENOptions
 from shardrec.models.sequence.histories import Behaviour, History, HistoryModel, Layout
 from shardrec.models.sequence.recurrence import GRU
-from shardrec.models.sequence.segments import Segments
 
 
 class DIEN(HistoryModel):

@@ -10,9 +10,9 @@ from shardrec.models.fields import FieldModel, Fields
 from shardrec.models.inputs import IdFeature, Inputs, Schema
 from shardrec.models.layers.mlp import MLP
 from shardrec.models.model import Output
+from shardrec.models.ops.segments import Segments
 from shardrec.models.sequence.activations import ACTIVATIONS
 from shardrec.models.sequence.catalog import GAIN, AttentionOptions
-from shardrec.models.sequence.segments import Segments
 
 
 @dataclass(frozen=True)

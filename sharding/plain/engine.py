@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from shardrec.models.inputs import Inputs, Lookup, Table
-from shardrec.models.layers.jagged import pool
 from shardrec.models.network import Network, Result
+from shardrec.models.ops.jagged import pool
 from shardrec.sharding.batch import Batch, id_order, model_order
 from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.distributed.ranks import Ranks

@@ -10,6 +10,7 @@ import torch
 
 from shardrec.models.layers.mlp import Linear
 from shardrec.models.layers.pairs import InnerProducts
+from shardrec.models.ops import gru
 from shardrec.models.sequence.recurrence import GRU
 from tests.gpu.machine import DEVICE, GPUS, needs_a_gpu
 from tests.support.ranks import run_ranks
@@ -31,6 +32,10 @@ def errors(module, inputs, bf16, run=None):
     return [float((ours - exact).norm() / exact.norm()) for exact, ours in zip(*found)]
 
 
+def fused(layer, x, lengths, attention=None):
+    return gru._fused(x, lengths, attention, (*layer.input.parameters(), *layer.state.parameters()), layer.last)
+
+
 def fused_gru_errors(size, bf16):
     torch.manual_seed(0)
     lengths = torch.cat([torch.tensor([0, 1, 150 if GPUS else 9, 0]), torch.randint(6, (300 if GPUS else 15,))])
@@ -40,7 +45,7 @@ def fused_gru_errors(size, bf16):
         for bias in (module.input.bias, module.state.bias):
             torch.nn.init.normal_(bias, std=0.3)
         inputs = [torch.randn(int(lengths.sum()), size), lengths] + [torch.rand(int(lengths.sum()))] * (gate != "gru")
-        found[gate] = errors(module, inputs, bf16, lambda gru, x, lengths, a=None: gru._run_fused(x, lengths, a))
+        found[gate] = errors(module, inputs, bf16, fused)
     return found
 
 

@@ -17,7 +17,7 @@ from tests.support.runs import make_config, write
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OWN_MODEL = "examples.own_model:GatedDeepFM"
-RANKING_MODELS = [name for name, entry in catalog.MODELS.items() if entry.task in ("ranking", "staged")]
+RANKING_MODELS = [name for name, entry in catalog.MODELS.items() if entry.family in ("ranking", "staged")]
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,12 @@ from torch.testing import assert_close
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, NUMBERS, DenseFeature, IdFeature, Inputs, Schema
-from shardrec.models.layers import pairs
 from shardrec.models.layers.attention import PairAttention, attention_weights
 from shardrec.models.layers.cross import VectorCross
 from shardrec.models.layers.factorization import bi_interaction
 from shardrec.models.network import Network
 from shardrec.models.objectives import Binary
+from shardrec.models.ops import tiles
 from shardrec.models.ranking import catalog as ranking
 from shardrec.models.ranking import collaborative_catalog
 from tests.models import equations
@@ -173,7 +173,7 @@ def test_equation_holds_without_numbers(name):
 
 @pytest.mark.parametrize(("name", "changes"), [("afm", {}), ("xdeepfm", {"maps": [2, 2]}), ("autoint", {"layers": 1})])
 def test_equation_holds_over_several_tiles(name, changes, monkeypatch):
-    monkeypatch.setattr(pairs, "_TILE_VALUES", 1)
+    monkeypatch.setattr(tiles, "_TILE_VALUES", 1)
     assert_equals_equation(name, changes, True, batch=19)
 
 

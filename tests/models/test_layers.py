@@ -6,6 +6,7 @@ from shardrec.models.inputs import LABEL, IdFeature, Schema
 from shardrec.models.layers.mlp import Dropout, Linear
 from shardrec.models.network import Network
 from shardrec.models.objectives import Binary
+from shardrec.models.ops import linear
 from shardrec.models.options import FieldOptions
 from shardrec.models.regulariser import Regulariser
 from shardrec.sharding.batch import Batch
@@ -43,11 +44,12 @@ def test_over_an_epoch_the_regulariser_is_l2_on_every_row_used():
         torch.testing.assert_close(with_it - without, 0.3 * tables[name] * (counts[name] > 0)[:, None])
 
 
-def test_a_linear_layer_as_a_convolution_is_the_same_layer():
+def test_a_linear_layer_as_a_convolution_is_the_same_layer(monkeypatch):
     torch.manual_seed(0)
     layer, x, grad = Linear(200, 180), torch.randn(1024, 200, requires_grad=True), torch.randn(1024, 180)
     results = []
-    for layer.as_convolution in (False, True):
+    for as_convolution in (False, True):
+        monkeypatch.setattr(linear, "AS_CONVOLUTION", as_convolution)
         out = layer(x)
         results.append((out, *torch.autograd.grad(out, (x, *layer.parameters()), grad)))
     assert type(results[0][0].grad_fn) is not type(results[1][0].grad_fn)

@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from shardrec.models.ops import gru
 from shardrec.models.sequence import dien
-from shardrec.models.sequence.recurrence import GRU
 from shardrec.sharding import step_buffers
 from shardrec.sharding.batch import id_order
 from shardrec.sharding.distributed.ranks import Ranks
@@ -28,14 +28,14 @@ def data(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     """The CPU's recurrence takes no padding, and a draw depends on how many numbers are drawn."""
-    run = GRU._run
+    run = gru._stepwise
 
-    def with_padding(gru, x, lengths, attention):
+    def with_padding(x, lengths, attention, weights, last):
         items = int(lengths.sum())
-        states = run(gru, x[:items], lengths, None if attention is None else attention[:items])
-        return states if gru.last else F.pad(states, (0, 0, 0, len(x) - items))
+        states = run(x[:items], lengths, None if attention is None else attention[:items], weights, last)
+        return states if last else F.pad(states, (0, 0, 0, len(x) - items))
 
-    monkeypatch.setattr(GRU, "_run", with_padding)
+    monkeypatch.setattr(gru, "_stepwise", with_padding)
     monkeypatch.setattr(dien.torch, "randint_like", lambda like, _: 7 * torch.arange(len(like)))
     monkeypatch.setattr(step_buffers, "_SPARE_ROWS", 3)
 

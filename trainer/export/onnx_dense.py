@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import NUMBERS, Inputs, weights_key
-from shardrec.models.layers.jagged import pool
 from shardrec.models.model import Model
+from shardrec.models.ops.jagged import pool
 from shardrec.trainer.export.description import Description
 from shardrec.trainer.export.onnx_graph import OPSET, owners
 from shardrec.trainer.export.onnx_recurrence import expand_stand_ins, use_stand_ins

@@ -12,9 +12,10 @@ import torch
 
 from shardrec.models.errors import UserError
 from shardrec.models.layers.mlp import Linear
-from shardrec.models.layers.pairs import Tiled
 from shardrec.models.model import is_built_in
 from shardrec.models.network import Network
+from shardrec.models.ops import linear
+from shardrec.models.ops.tiles import Tiled
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.config.schema import TrainConfig
 
@@ -95,10 +96,8 @@ def _repays_compiling(network: Network, device: torch.device, steps: int, exampl
     if device.type == "cuda":
         return examples >= _COMPILE_AFTER["cuda"] or (lists and steps >= _COMPILE_LISTS_AFTER)
     # On a CPU the compiler undoes tiles, and transposes convolutions.
-    undone = any(
-        isinstance(module, Tiled) or (isinstance(module, Linear) and module.as_convolution and not network.bf16)
-        for module in network.modules()
-    )
+    by_hand = (Tiled, Linear) if linear.AS_CONVOLUTION and not network.bf16 else Tiled
+    undone = any(isinstance(module, by_hand) for module in network.modules())
     return examples >= _COMPILE_AFTER["cpu"] and not (lists or undone)
 
 

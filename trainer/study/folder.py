@@ -36,7 +36,7 @@ def fitting_settings(config: Config) -> dict[str, Any]:
     tree = as_tree(config)
     settings = {key: tree.get(key) for key in ("data", "features", "negatives", "start_from")}
     settings["objective"] = config.train.objective
-    if catalog.find(config.model.name).task not in ("ranking", "staged") or isinstance(config.model, LeavesOptions):
+    if catalog.find(config.model.name).family not in ("ranking", "staged") or isinstance(config.model, LeavesOptions):
         settings["model"] = tree["model"]
     elif isinstance(config.model, PairOptions):
         settings["model"] = [config.model.user, config.model.item]

@@ -206,4 +206,5 @@ class Task(ABC):
 
 def make_task(config: Config, ranks: Ranks) -> Task:
     """Each module in this folder names its task class `TASK`."""
-    return importlib.import_module(f"shardrec.trainer.tasks.{catalog.find(config.model.name).task}").TASK(config, ranks)
+    family = catalog.find(config.model.name).family
+    return importlib.import_module(f"shardrec.trainer.tasks.{family}").TASK(config, ranks)

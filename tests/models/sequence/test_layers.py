@@ -3,13 +3,13 @@ from itertools import chain
 import pytest
 import torch
 
+from shardrec.models.ops.segments import Segments
 from shardrec.models.sequence.activations import Dice, PReLU
 from shardrec.models.sequence.attention import ActivationUnit, Bilinear
 from shardrec.models.sequence.catalog import DINOptions
 from shardrec.models.sequence.dien import draw_negatives, next_item_loss
 from shardrec.models.sequence.histories import History
 from shardrec.models.sequence.recurrence import GRU
-from shardrec.models.sequence.segments import Segments
 from tests.models.sequence import literal
 
 SHAPES = [[3, 0, 1, 5, 2, 5, 0], [1, 1, 1], [0, 4], [4], [1], [0, 0]]

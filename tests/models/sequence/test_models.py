@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import NUMBERS, DenseFeature, IdFeature, Inputs, Schema
+from shardrec.models.ops.segments import Segments
 from shardrec.models.sequence.dien import draw_negatives
-from shardrec.models.sequence.segments import Segments
 from tests.models.sequence import literal
 from tests.models.sequence.test_layers import assert_equal_with_gradients, leaf, scrambled
 

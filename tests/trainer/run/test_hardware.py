@@ -41,10 +41,10 @@ def test_tiled_layers_stay_eager_on_a_cpu(name):
     assert not is_compiled(name)
 
 
-@pytest.mark.parametrize(("processor", "compiled"), [("AMD EPYC", False), ("Intel Xeon", True)])
-def test_fp32_stays_eager_where_products_are_convolutions(processor, compiled, monkeypatch):
-    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"cpu_name": processor})
-    assert is_compiled("deepfm", precision="fp32") == compiled
+@pytest.mark.parametrize("convolutions", [True, False])
+def test_fp32_stays_eager_where_products_are_convolutions(convolutions, monkeypatch):
+    monkeypatch.setattr("shardrec.models.ops.linear.AS_CONVOLUTION", convolutions)
+    assert is_compiled("deepfm", precision="fp32") != convolutions
 
 
 def test_the_compiler_keeps_to_the_ranks_threads(monkeypatch):
@@ -61,7 +61,7 @@ def on_a_gpu(network, steps=1, **settings):
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.setattr(hardware, "describe_device", str)
-    monkeypatch.setattr("shardrec.models.sequence.recurrence.has_triton", lambda: True)
+    monkeypatch.setattr("shardrec.models.ops.gru.has_triton", lambda: True)
 
 
 HISTORY = (*SINGLE, IdFeature("past", "a", 7, "mean", history="history"))

@@ -13,6 +13,6 @@ def in_product_dtype(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
-def full_precision(x: Tensor) -> torch.autocast:
-    """A context without autocast, for products that are too thin to gain from it."""
-    return torch.autocast(x.device.type, enabled=False)
+def autocast(x: Tensor, bf16: bool) -> torch.autocast:
+    """A context in which the products on the device of `x` take bf16, or else their operands as they are."""
+    return torch.autocast(x.device.type, torch.bfloat16, enabled=bf16)

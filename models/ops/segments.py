@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardrec.models.layers.jagged import owners, pool, real_items
+from shardrec.models.ops.jagged import owners, pool, real_items
 
 
 @dataclass(frozen=True)
