@@ -82,7 +82,7 @@ def field_contest(config: Config, shapes: str, folder: Path) -> tuple[Bench, tup
         config = override(config, {"model.width": config.model.width})
     config = workload.configure(config, clicks)
     if "head_width" in type(config.model).model_fields:  # The peers' heads divide the field vector.
-        config.model.head_width = workload.width // config.model.heads
+        config = override(config, {"model.head_width": workload.width // config.model.heads})
     bench = Bench(config)
     batches = bench.read(4, keep=True)[1]
     ids = [batch.ids.view(-1, batch.examples).long().numpy() for batch in batches]

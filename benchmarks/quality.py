@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.config.loading import as_tree, load_config, override
+from shardrec.trainer.config.loading import load_config, override
 from shardrec.trainer.config.schema import Config
+from shardrec.trainer.config.trees import as_tree
 
 BARS = {
     "frappe": {

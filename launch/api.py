@@ -18,6 +18,7 @@ from shardrec.models.errors import UserError
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from shardrec.trainer.config.loading import Setting
     from shardrec.trainer.config.schema import Config
     from shardrec.trainer.convert.convert import Converted
     from shardrec.trainer.data.frames import Data, Path
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from shardrec.trainer.study.candidates import Models
     from shardrec.trainer.study.results import Comparison, Search
     from shardrec.trainer.study.space import Space
-
-    Setting = Path | Config | Mapping[str, Any]
 
 __all__ = ["UserError", "compare", "convert", "evaluate", "export", "load", "predict", "report", "train", "tune"]
 
@@ -126,33 +125,14 @@ def report(run: "Path", data: "Data | None" = None, out: "Path | None" = None, s
         return report(run, addresses, out, [segments] if isinstance(segments, str) else segments)
 
 
-def _load(settings: Sequence["Setting"]) -> "Config":
-    from shardrec.trainer.config.loading import load_config, override
-    from shardrec.trainer.config.schema import Config
-
-    words = [setting for setting in settings if isinstance(setting, str | os.PathLike)]
-    others = [setting for setting in settings if not isinstance(setting, str | os.PathLike)]
-    given = settings[0] if settings and not words and isinstance(settings[0], Config) else None
-    config = given or load_config(*words)
-    for mapping in others[1:] if given else others:
-        if not isinstance(mapping, Mapping):
-            raise UserError(f"a {type(mapping).__name__} is not a setting here. Give data as train=, valid= or test=.")
-        changes: dict[str, Any] = {}
-        for key, value in mapping.items():  # A section is merged into the config's. Features are replaced whole.
-            nested = isinstance(value, Mapping) and key != "features" and "." not in key
-            changes |= {f"{key}.{inner}": value[inner] for inner in value} if nested else {key: value}
-        config = override(config, {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in changes.items()})
-    return config
-
-
 def _configure(settings: Sequence["Setting"], out: "Path | None", data: Mapping[str, "Data"]) -> "Config":
     """The config, with any frames stored under `out`."""
-    from shardrec.trainer.config.loading import override
+    from shardrec.trainer.config.loading import load_config, override
     from shardrec.trainer.io.addresses import below
 
     for name in data.keys() - {"train", "valid", "test", "items"}:
         raise UserError(f'"{name}" is not train, valid, test or items. Give other keys as words or in a mapping.')
-    config = _load([*settings, *([{"out": out}] if out else [])])
+    config = load_config(*settings, {"out": out} if out else {})
     config.require(*([] if "train" in data else ["data.train"]), "out")
     if not data:
         return config

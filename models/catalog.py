@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import typing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shardrec.models.errors import UserError, nearest
 from shardrec.models.options import Options
@@ -29,6 +29,16 @@ def find(name: str) -> ModelSpec:
     if ":" not in name:
         raise UserError(f'model.name: there is no model "{name}".{nearest(name, MODELS)} See `shardrec models`.')
     return _users_spec(name)
+
+
+def default_options(name: str) -> dict[str, Any]:
+    return find(name).options.model_construct().model_dump(mode="json")
+
+
+def stored_options(values: dict[str, Any]) -> Options:
+    """From a record that spells out every default, which would otherwise count as set by the user."""
+    defaults = default_options(values["name"]).items()
+    return find(values["name"]).options.model_validate(dict(item for item in values.items() if item not in defaults))
 
 
 def build(schema: "Schema", options: Options) -> "Model":

@@ -1,11 +1,11 @@
 """Options of a model that starts from other models, which the same command trains first."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from shardrec.models.options import Options, Section
+from shardrec.models.options import Affects, Options, Section
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Pretraining(Section):
 
 
 class StagedOptions(Options):
-    pretrain: bool = True
+    pretrain: Annotated[bool, Affects.MATHS] = True
     """First train the models that this one starts from, in the folder `stages` of the run."""
     pretraining: Pretraining = Pretraining()
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from shardrec.models.options import Many, Section
+from shardrec.models.options import Affects, Many, Section
 
 Placement = Literal["table_wise", "row_wise", "column_wise", "table_row_wise"]
 Optimizer = Literal["rowwise_adagrad", "adagrad", "sgd", "adam"]
@@ -15,10 +15,10 @@ CACHE_SHARE = 0.2
 
 
 class TablesConfig(Section):
-    backend: Literal["auto", "sharded", "plain"] = "auto"
+    backend: Annotated[Literal["auto", "sharded", "plain"], Affects.EXECUTION] = "auto"
     """`sharded` is TorchRec with fused kernels; `plain` is torch alone, in one process. `auto` is sharded wherever
     FBGEMM loads, but for tables of one column, such as `lr`'s, in one process on a CPU."""
-    optimizer: Optimizer = "rowwise_adagrad"
+    optimizer: Annotated[Optimizer, Affects.WEIGHTS] = "rowwise_adagrad"
     """Fused `adam` needs CUDA."""
     lr: PositiveFloat | None = None
     """Peak learning rate of the tables. By default the model chooses."""
@@ -26,13 +26,13 @@ class TablesConfig(Section):
     """Strength of mini-batch-aware L2. By default it follows from the model and the size of the data."""
     dtype: Literal["fp32", "fp16"] = "fp32"
     """How weights are stored. Optimizer state is always fp32."""
-    placement: dict[str, Placement] = {}
+    placement: Annotated[dict[str, Placement], Affects.EXECUTION] = {}
     """Placements by table name, or `*` for all others. The planner chooses the rest."""
-    host_memory: Many[str] = []
+    host_memory: Annotated[Many[str], Affects.EXECUTION] = []
     """Tables to keep in host memory, with their most recently used rows cached on the GPU. Needs CUDA."""
-    cache_share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    cache_share: Annotated[float | None, Field(gt=0, lt=1), Affects.EXECUTION] = None
     """The share of those tables' rows that the cache holds. The default is 0.2."""
-    exchange: Literal["fp32", "fp16", "bf16"] = "fp32"
+    exchange: Annotated[Literal["fp32", "fp16", "bf16"], Affects.EXECUTION] = "fp32"
     """Precision in which looked-up rows and their gradients travel between ranks. `bf16` needs CUDA."""
 
     @model_validator(mode="after")

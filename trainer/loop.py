@@ -30,8 +30,7 @@ OnValidation = Callable[[int, Metrics], None]
 
 
 def total_steps(task: Task) -> int:
-    train = task.config.train
-    assert train.batch_size and train.epochs
+    train = task.resolved.train
     return min(train.epochs * -(-task.source().rows // train.batch_size), train.max_steps or 1 << 62)
 
 
@@ -50,13 +49,13 @@ class Loop:
     ) -> None:
         self.task, self.engine, self.progress, self.checkpoints = task, engine, progress, checkpoints
         self.monitor, self.debug, self.on_validation = monitor, debug, on_validation
-        self.config, self.ranks = task.config, task.ranks
+        self.config, self.ranks = task.resolved, task.ranks
         self.source, self.sampler = task.source(), task.sampler()
         self.row_weight = task.row_weight()
         self.weights_ahead: deque[float] = deque()
         """This rank's part of the weight of each step that has been read but not recorded. An average step's is 1."""
         self.total = total_steps(task)
-        self.steps_per_epoch = -(-self.source.rows // (self.config.train.batch_size or 1))
+        self.steps_per_epoch = -(-self.source.rows // self.config.train.batch_size)
         self.preemption, self.stopping = Preemption(), False
         self.saved_at = time.monotonic()
         self.next_tick = progress.step + 1
@@ -82,9 +81,7 @@ class Loop:
     def run_epoch(self) -> None:
         progress, train = self.progress, self.config.train
         self.choose_shuffle()
-        self.partition = EpochPartition(
-            progress.unread or [(0, self.source.rows)], train.batch_size or 1, self.ranks.size
-        )
+        self.partition = EpochPartition(progress.unread or [(0, self.source.rows)], train.batch_size, self.ranks.size)
         self.partition_start = progress.step
         end = min(progress.step + self.partition.steps, self.total)
         with closing(self.read()) as coming:
@@ -125,8 +122,8 @@ class Loop:
         """Rates and dropout are functions of the step, so a resumed run repeats them."""
         step, config = self.progress.step, self.config
         factor = rate_factor(step, self.total, config.train)
-        self.engine.dense_optimizer.lr = factor * (config.train.lr or 0)
-        self.engine.set_table_rate(factor * (config.tables.lr or 0))
+        self.engine.dense_optimizer.lr = factor * config.train.lr
+        self.engine.set_table_rate(factor * config.tables.lr)
         seed = hash((config.train.seed, step, self.ranks.rank)) % 2**63
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -197,7 +194,7 @@ class Loop:
                 progress.unvalidated = False
         if progress.unvalidated:
             return False
-        best = progress.judge(metrics, config.train.monitor or "")
+        best = progress.judge(metrics, config.train.monitor)
         progress.stopped_early = progress.exhausted(config.train.patience, self.steps_per_epoch)
         early = progress.stopped_early and progress.step < self.total
         self.monitor.validation(progress.step, metrics, " (best)" if best else "; stopping early" if early else "")

@@ -13,7 +13,7 @@ from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.sharded.fbgemm import require_fbgemm
 from shardrec.trainer.config.features import table_owners
-from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.resolving import resolve
 from shardrec.trainer.config.schema import Config
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.numbers import BUCKETS, NumberFit
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from shardrec.sharding.planner.plan import Plan
 
 _LARGE_DATA = DataSize(examples=10**9, ids=10**8)
-_LARGE_BATCH = 8192
 
 
 def plan(config: Config, cluster: Cluster) -> "Plan":
@@ -43,7 +42,7 @@ def plan(config: Config, cluster: Cluster) -> "Plan":
     network = task.network(training=True)
     if not network.model.lookups:
         raise UserError("the features need no table, so there is nothing to plan.")
-    return make_plan(Job.of(network, config.tables, cluster, task.config.train.batch_size or 1))
+    return make_plan(Job.of(network, config.tables, cluster, task.resolved.train.batch_size))
 
 
 def _unknown_size(config: Config) -> str | None:
@@ -68,13 +67,7 @@ def _unknown_size(config: Config) -> str | None:
 
 def _task_without_data(config: Config) -> Task:
     """As if fitted to a large data set that fills every bucket. Only sizes matter to a plan."""
-    tuning = config.model.tuning(_LARGE_DATA)
-    strength = config.tables.regularisation
-    defaults = {
-        "tables.regularisation": tuning.regularisation if strength is None else strength,
-        "train.batch_size": config.train.batch_size or tuning.batch_size or _LARGE_BATCH,
-    }
-    task = make_task(override(config, defaults), Ranks())
+    task = make_task(resolve(config, config.features, _LARGE_DATA, "auc"), Ranks())
     owners = table_owners(config.features).items()
     spaces = {table: IdSpace(owner.encoding, owner.rows) for table, owner in owners}  # type: ignore[arg-type]
     numbers = {

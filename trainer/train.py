@@ -9,16 +9,14 @@ from shardrec.models.errors import UserError
 from shardrec.sharding.backends import check_early, make_engine
 from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.engine import Engine
-from shardrec.trainer.config import defaults
-from shardrec.trainer.config.loading import as_tree, flatten
+from shardrec.trainer.config.resolving import resolve, with_absolute_paths
 from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.fingerprint import fingerprints
 from shardrec.trainer.features.infer import describe_features
-from shardrec.trainer.io.addresses import refuse_credentials
 from shardrec.trainer.io.lock import lock
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.loop import Loop, OnValidation, total_steps
-from shardrec.trainer.run import hardware, warm_start
+from shardrec.trainer.run import hardware
 from shardrec.trainer.run.checkpoints import Checkpoints
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.run.monitor import Monitor, format_metrics
@@ -35,9 +33,7 @@ def train(config: Config, fitted: Location | None = None, on_validation: OnValid
     A new run takes its features from the folder `fitted`, if there is one. `on_validation` is called on every rank.
     """
     config.require("data.train", "out")
-    for value in flatten(as_tree(config)).values():
-        refuse_credentials(str(value))
-    config = defaults.with_absolute_paths(config)
+    config = with_absolute_paths(config)
     ranks = join()
     check_early(config.tables, ranks)
     hardware.use_cores(ranks, config.train.threads)
@@ -84,14 +80,15 @@ def _run(
 
 def fitted_task(config: Config, ranks: Ranks, fitted: Location | None = None) -> Task:
     """A task with its features fitted, or loaded from `fitted`, and its config resolved."""
-    task = make_task(warm_start.without_choices(config, warm_start.earlier_choices(config, ranks)), ranks)
+    task = make_task(config, ranks)
     task.require_held_out()
     if fitted:
         task.load(fitted)
     else:
         task.fit()
         log.info(describe_features(task.features))
-    task.config = defaults.resolve(task)
+    earlier = ranks.from_leader(RunFolder(config.start_from).config) if config.start_from else None
+    task.config = resolve(config, task.features.specs, task.size(), task.monitor, earlier)
     return task
 
 
@@ -104,8 +101,6 @@ def open_task(
     still_locked: Callable[[], None] = lambda: None,
 ) -> Task:
     """A folder without a checkpoint holds nothing to lose, so it is fitted afresh for whatever config is asked."""
-    choices = ranks.from_leader(folder.earlier_choices) if resuming else warm_start.earlier_choices(asked, ranks)
-    asked = warm_start.without_choices(asked, choices)
     if resuming:
         task = make_task(ranks.from_leader(lambda: folder.resume(asked)), ranks)
     else:
@@ -124,7 +119,7 @@ def open_task(
         still_locked()
         if not resuming:
             task.save(folder.features)
-        folder.write(asked, task.config, files, choices)
+        folder.write(task.resolved, files)
 
     ranks.from_leader(write)
     return task
@@ -132,8 +127,8 @@ def open_task(
 
 def training_engine(task: Task, plan: Location | None = None) -> Engine:
     """Logs where the tables are and what runs them, and keeps that in the file `plan`."""
-    config, ranks = task.config, task.ranks
-    train, batch = config.train, config.train.batch_size or 1
+    config, ranks = task.resolved, task.ranks
+    train, batch = config.train, config.train.batch_size
     if batch < ranks.size:
         raise UserError(f"train.batch_size is {batch}, which is fewer rows than the {ranks.size} ranks.")
     if not config.data.valid and (train.validate_every or train.patience):

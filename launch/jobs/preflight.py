@@ -17,6 +17,7 @@ from shardrec.models import catalog
 from shardrec.models.errors import UserError
 from shardrec.trainer.config import loading
 from shardrec.trainer.config.schema import Config
+from shardrec.trainer.config.trees import model_name
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +53,13 @@ def _config(words: Sequence[str], scheduler: str, options: JobOptions) -> Config
     if not readable:
         log.warning("The config file is left for the job to read. Only the overrides are checked now.")
     tree = loading.load_tree(file if readable else None, overrides)
-    name = loading.model_name(tree)
+    name = model_name(tree)
     with _importing_from_the_current_folder():
         if name and ":" in name and not _can_import(name, scheduler, options):
             log.warning(f"The model {name} cannot be imported here, so its options are left for the job to check.")
             readable, name = False, None
         if readable:
-            return loading.from_tree(tree)
+            return loading.from_tree(tree, Config)
         loading.check_part(tree if name else tree | {"model": None})
     return None
 

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from shardrec.models.options import DataSize, FieldOptions, Many, MLPOptions, Options, Tuning
+from shardrec.models.options import Affects, DataSize, FieldOptions, Many, MLPOptions, Options, Tuning
 from shardrec.models.spec import ModelSpec
 from shardrec.models.stages import Stage, StagedOptions
 
@@ -17,9 +17,9 @@ LEAVES = "leaves"
 class PairOptions(FieldOptions):
     width: Annotated[int, Field(ge=1, le=1024)] = 32
     """Length of the user's vector and of the item's."""
-    user: Annotated[Many[str], Field(min_length=1)] = ["user"]
+    user: Annotated[Many[str], Field(min_length=1), Affects.WEIGHTS | Affects.FEATURES] = ["user"]
     """The user's id feature. With a list, the vectors of the user's side features are added to it."""
-    item: Annotated[Many[str], Field(min_length=1)] = ["item"]
+    item: Annotated[Many[str], Field(min_length=1), Affects.WEIGHTS | Affects.FEATURES] = ["item"]
     """The item's id feature. With a list, the vectors of the item's side features are added to it."""
 
     def tuning(self, size: DataSize) -> Tuning:
@@ -57,6 +57,8 @@ class NeuMFOptions(PairMLPOptions, StagedOptions):
 
 
 class LeavesOptions(Options):
+    affects = Affects.WEIGHTS | Affects.FEATURES
+
     trees: Annotated[int, Field(ge=1, le=2000)] | None = None
     """Sets `trees` of the feature "leaves", which is added to the features if they lack it."""
     leaves: Annotated[int, Field(ge=2, le=64)] | None = None

@@ -16,7 +16,7 @@ class DLRM(FieldModel):
     def __init__(self, schema: Schema, options: DLRMOptions) -> None:
         super().__init__(schema, options.width)
         self.require_fields(1 if self.num_numbers else 2)
-        if not self.num_numbers and options.changed("bottom"):
+        if not self.num_numbers and "bottom" in options.model_fields_set:
             raise UserError("model.bottom has no effect: the features give no scaled numbers or vectors.")
         bottom = options.model_copy(update={"hidden": [*options.bottom, self.width]})
         self.bottom = Tower(self.num_numbers, bottom) if self.num_numbers else None

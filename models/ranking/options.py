@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from shardrec.models.options import DataSize, FieldOptions, Many, MLPOptions, Options, Probability, Tuning
+from shardrec.models.options import DataSize, Dropout, FieldOptions, Many, MLPOptions, Options, Tuning
 from shardrec.models.stages import Stage, StagedOptions
 
 Depth = Annotated[int, Field(ge=1, le=64)]
@@ -18,18 +18,6 @@ def _shallow_rate(size: DataSize) -> float:
     repeated visits remove: so the rate is high where ids are common and the data is small enough for several passes."""
     rate = min(0.25, 0.007 * size.examples_per_id) * min(1, (1_000_000 / size.examples) ** 0.5)
     return round(max(0.03, rate), 2)
-
-
-class ConditionalOptions(MLPOptions):
-    """Options of which some apply only to some variants."""
-
-    def changed(self, key: str) -> bool:
-        """A saved config spells out every default, so only another value shows that the user chose one."""
-        return getattr(self, key) != type(self).model_fields[key].default
-
-    def refuse(self, keys: list[str], reason: str) -> None:
-        for key in filter(self.changed, keys):
-            raise ValueError(f'"{key}" has no effect {reason}')
 
 
 class LROptions(Options):
@@ -68,7 +56,7 @@ class OPNNOptions(ProductOptions):
 
 
 class NFMOptions(MLPOptions):
-    interaction_dropout: Probability = 0.0
+    interaction_dropout: Dropout = 0.0
     """Share of the pooled vector dropped in training."""
 
 
@@ -101,7 +89,7 @@ class XDeepFMOptions(MLPOptions):
     """Feature maps in each layer of the compressed interaction network."""
 
 
-class AttentionOptions(ConditionalOptions):
+class AttentionOptions(MLPOptions):
     heads: PositiveInt = 2
     """Attention heads."""
     head_width: PositiveInt = 8
@@ -126,7 +114,7 @@ class AutoIntOptions(AttentionOptions):
         return super().tuning(size) if self.hidden else FMOptions().tuning(size)
 
 
-class DLRMOptions(ConditionalOptions):
+class DLRMOptions(MLPOptions):
     bottom: Many[PositiveInt] = [64]
     """Units in the layers that take the numbers, before a last one of `width`."""
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from shardrec.models.options import DataSize, FieldOptions, Many, MLPOptions, Probability, Tuning
+from shardrec.models.options import Affects, DataSize, Dropout, FieldOptions, Many, MLPOptions, Tuning
 from shardrec.models.spec import ModelSpec
 
 _HERE = "shardrec.models.retrieval"
@@ -25,18 +25,20 @@ def _batch(examples: int, steps: int, most: int) -> int:
 
 
 class RetrievalOptions(FieldOptions):
+    affects = Affects.WEIGHTS | Affects.FEATURES
+
     width: Annotated[int, Field(ge=1, le=2000)] = 64
     """Length of the vectors."""
     item: str = "item"
     """The feature of item ids. It also names their table, and by default their column."""
-    top: Annotated[Many[Annotated[int, Field(ge=1, le=MAX_TOP)]], Field(min_length=1)] = [10, 50]
+    top: Annotated[Many[Annotated[int, Field(ge=1, le=MAX_TOP)]], Field(min_length=1), Affects.METRICS] = [10, 50]
     """The list lengths at which validation reports recall, HR and NDCG."""
 
 
 class YouTubeOptions(RetrievalOptions, MLPOptions):
     hidden: Many[PositiveInt] = [256]
     """Units in each hidden layer of the query tower."""
-    dropout: Probability = 0.3
+    dropout: Dropout = 0.3
     """Share of hidden units dropped in training."""
     negatives: Annotated[int, Field(ge=1, le=65_536)] = 512
     """Items that each rank draws in a step, for all its rows to share."""
@@ -52,7 +54,7 @@ class YouTubeOptions(RetrievalOptions, MLPOptions):
     query: Many[str] = []
     """Features that are known before the item is chosen, such as the hour. Histories, the user and the user's
     attributes need no listing. No other feature reaches the query tower."""
-    leave_out_history: bool = True
+    leave_out_history: Annotated[bool, Affects.METRICS] = True
     """Whether validation leaves a query's own history out of its list. Turn it off where items are taken again."""
 
     def tuning(self, size: DataSize) -> Tuning:
@@ -70,8 +72,8 @@ class SessionOptions(RetrievalOptions):
 
     @model_validator(mode="after")
     def _gap_needs_times(self) -> "SessionOptions":
-        if self.gap_minutes != 30 and not self.times:
-            raise ValueError('"gap_minutes" has no effect without "times"')
+        if not self.times:
+            self.refuse(["gap_minutes"], 'without "times"')
         return self
 
 

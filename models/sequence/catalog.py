@@ -54,8 +54,8 @@ class DIENOptions(AttentionOptions):
 
     @model_validator(mode="after")
     def _check(self) -> "DIENOptions":
-        if self.attention != "unit" and (self.attention_hidden or self.difference):
-            raise ValueError('"attention_hidden" and "difference" have no effect unless attention is "unit"')
+        if self.attention != "unit":
+            self.refuse(["attention_hidden", "difference"], 'unless attention is "unit"')
         return self
 
 

@@ -9,7 +9,8 @@ from torchx.runner import get_runner
 
 from shardrec.launch.jobs.options import JobOptions
 from shardrec.launch.jobs.preflight import check_command
-from shardrec.trainer.config.loading import flatten, load_config, load_tree
+from shardrec.trainer.config.loading import load_config, load_tree
+from shardrec.trainer.config.trees import flatten
 from tests.support.stores import serving
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

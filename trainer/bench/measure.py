@@ -20,8 +20,8 @@ from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.plain.engine import look_up
 from shardrec.sharding.sharded.fbgemm import fbgemm_fault, require_fbgemm
 from shardrec.trainer.bench import phases
-from shardrec.trainer.config import defaults
 from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.resolving import with_absolute_paths
 from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.batches import steps as read_steps
 from shardrec.trainer.data.partition import EpochPartition
@@ -58,13 +58,13 @@ class Bench:
         self.threads = hardware.use_cores(self.ranks, config.train.threads)
         with suppress(OSError):  # Has Linux forget the peak memory of a sweep's earlier runs.
             Path("/proc/self/clear_refs").write_text("5")
-        self.task = fitted_task(defaults.with_absolute_paths(config), self.ranks)
+        self.task = fitted_task(with_absolute_paths(config), self.ranks)
         self.engine = training_engine(self.task)
         self.task.start(self.engine)
         self.config = override(
-            self.task.config, {"data.valid": [], "train.validate_every": None, "train.epochs": 10**9}
+            self.task.resolved, {"data.valid": [], "train.validate_every": None, "train.epochs": 10**9}
         )
-        self.batch_size = self.config.train.batch_size or 1
+        self.batch_size = self.config.train.batch_size
 
     def loop(self, steps: int) -> _TimedLoop:
         self.task.config = override(self.config, {"train.max_steps": steps})

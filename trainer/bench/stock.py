@@ -19,14 +19,14 @@ from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.collections import KeyedBatch
 from shardrec.sharding.distributed.ranks import Ranks, table_group
 from shardrec.sharding.sharders import fuse_optimizer
-from shardrec.trainer.config.schema import Config
+from shardrec.trainer.config.schema import ResolvedConfig
 
 Stock = tuple[list[nn.Module], nn.Module]
 """TorchRec collections, and a module from the batch's dense tensors and their outputs to logits and any other loss."""
-MakeStock = Callable[[Sequence[Lookup], Config], Stock]
+MakeStock = Callable[[Sequence[Lookup], ResolvedConfig], Stock]
 
 
-def bags(lookups: Sequence[Lookup], config: Config, prefix: str, width: int) -> EmbeddingBagCollection:
+def bags(lookups: Sequence[Lookup], config: ResolvedConfig, prefix: str, width: int) -> EmbeddingBagCollection:
     dtype = DataType.FP16 if config.tables.dtype == "fp16" else DataType.FP32
     tables = [
         EmbeddingBagConfig(lookup.table.rows, width, f"{prefix}{number}", dtype, [lookup.feature])
@@ -48,7 +48,7 @@ def mlp(inputs: int, options: Any, activation: Callable[[int], nn.Module] = lamb
     return layers.extend([nn.Linear(options.hidden[-1], 1), nn.Flatten(0)])
 
 
-def field_model(lookups: Sequence[Lookup], config: Config) -> Stock:
+def field_model(lookups: Sequence[Lookup], config: ResolvedConfig) -> Stock:
     """`lr`, `fm`, `dnn` or `deepfm`."""
     options: Any = config.model
     weights = [bags(lookups, config, "weights", 4)] if options.name != "dnn" else []
@@ -96,12 +96,12 @@ class _Whole(nn.Module):
 
 
 def stock_loop(
-    make: MakeStock, ours: Network, config: Config, batches: Sequence[Batch], ranks: Ranks
+    make: MakeStock, ours: Network, config: ResolvedConfig, batches: Sequence[Batch], ranks: Ranks
 ) -> Callable[[int], Tensor]:
     """A function that takes that many steps, with our tables, precision and optimizers, and returns the last loss."""
     collections, dense = make(ours.model.lookups, config)
     module, group, cluster = _Whole(collections, _Loss(dense, ours.bf16)), table_group(ranks), Cluster.of(ranks)
-    fuse_optimizer(module.collections.parameters(), config.tables, config.tables.lr or 0)
+    fuse_optimizer(module.collections.parameters(), config.tables, config.tables.lr)
     # Left alone, the planner replicates small tables and leaves them to the dense optimizer, which is other work.
     fused = ParameterConstraints(compute_kernels=["fused"])
     tables = [name.split(".")[-2] for name, _ in module.collections.named_parameters()]

@@ -1,52 +1,43 @@
-"""Configs as text: YAML files and KEY=VALUE overrides."""
+"""From a YAML file, KEY=VALUE words and mappings to a checked `Config`."""
 
-import copy
 import os
 import re
 import typing
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
 from shardrec.models import catalog
 from shardrec.models.errors import UserError, nearest
-from shardrec.trainer.config.schema import DEFAULT_MODEL, Config, Origin
+from shardrec.trainer.config.files import parse_yaml, read_file
+from shardrec.trainer.config.schema import DEFAULT_MODEL, Config, ResolvedConfig
+from shardrec.trainer.config.trees import Tree, changed, model_name
 
-MAX_CONFIG_BYTES = 4 << 20
-_MAX_VALUES = 500_000
-
-
-class _Loader(yaml.CSafeLoader):
-    """Leaves scalars as text for the typed config to read, so a column named `no` or `007` keeps its name."""
-
-    yaml_implicit_resolvers = {
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f'the key "{key.value}" is given twice', problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+Setting = str | os.PathLike[str] | Mapping[str, Any] | Config
+ConfigT = TypeVar("ConfigT", bound=Config)
 
 
-def load_config(*arguments: str | os.PathLike[str]) -> Config:
-    """Reads `[CONFIG.yaml] [KEY=VALUE ...]`, as the command line takes them."""
-    file, overrides = split_words([os.fspath(argument) for argument in arguments])
-    tree = load_tree(file)
-    origin = Origin(frozenset(flatten(tree))).without(word.partition("=")[0] for word in overrides)
-    return from_tree(_apply(tree, overrides)).with_origin(origin)
+def load_config(*settings: Setting) -> Config:
+    """Reads `[CONFIG.yaml] [KEY=VALUE ...]` and then any mappings. A `Config` may stand in place of the file.
+
+    All are merged before any is checked, so their order matters only where two set the same key.
+    """
+    words = [os.fspath(setting) for setting in settings if isinstance(setting, str | os.PathLike)]
+    others = [setting for setting in settings if not isinstance(setting, str | os.PathLike)]
+    file, overrides = split_words(words)
+    if not file and others and isinstance(others[0], Config):
+        tree, others = changed(others[0], map(_parse_word, overrides)), others[1:]
+    else:
+        tree = load_tree(file, overrides)
+    for mapping in others:
+        tree = changed(tree, _dotted(mapping))
+    return from_tree(tree, Config)
 
 
-def load_tree(file: str | None, overrides: Iterable[str] = ()) -> dict[str, Any]:
+def load_tree(file: str | None, overrides: Iterable[str] = ()) -> Tree:
     """What `load_config` reads, not yet checked."""
-    return _apply({} if file is None else _read_file(file), overrides)
+    return changed(read_file(file) if file else {}, map(_parse_word, overrides))
 
 
 def split_words(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
@@ -56,133 +47,54 @@ def split_words(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
     return None, words
 
 
-def override(config: Config, changes: Mapping[str, Any]) -> Config:
-    """A copy with the given dotted keys changed."""
-    tree = as_tree(config)
-    if "model.name" in changes:  # Another model has other options, with defaults of its own.
-        tree["model"] = config.model.model_dump(exclude_unset=True)
-    for key, value in changes.items():
-        _assign(tree, key, value)
-    return from_tree(tree).with_origin(config.origin.without(changes))
+def override(config: ConfigT, changes: Mapping[str, Any]) -> ConfigT:
+    """A copy, as if the user had also set these dotted keys. None unsets one."""
+    tree = changed(config, changes.items())
+    if isinstance(config, ResolvedConfig):
+        tree["given"] = override(config.given, changes)
+    return from_tree(tree, type(config))
 
 
-def as_tree(config: Config) -> dict[str, Any]:
-    return config.model_dump(mode="json", exclude_none=True)
-
-
-def from_tree(tree: dict[str, Any]) -> Config:
-    """The inverse of `as_tree`. Keys that the tree lacks take their defaults."""
+def from_tree(tree: Tree, kind: type[ConfigT]) -> ConfigT:
     try:
-        return Config.model_validate(_in_full(tree))
+        return kind.model_validate(_without_nulls(tree))
     except ValidationError as invalid:
         raise _refusal(invalid.errors(), tree) from None
 
 
-def check_part(tree: dict[str, Any]) -> None:
+def from_stored(tree: Tree, kind: type[ConfigT]) -> ConfigT:
+    """From a record that may spell out every default."""
+    return from_tree(tree | {"model": catalog.stored_options(tree["model"])}, kind)
+
+
+def check_part(tree: Tree) -> None:
     """Refuses the keys and values that are wrong whatever the rest of the config holds."""
     try:
-        Config.model_validate(_in_full(tree))
+        Config.model_validate(_without_nulls(tree))
     except ValidationError as invalid:
         # Our own validators, which raise ValueError, hold the rules between keys.
         if errors := [error for error in invalid.errors() if error["type"] not in ("missing", "value_error")]:
             raise _refusal(errors, tree) from None
 
 
-def model_name(tree: Mapping[str, Any]) -> str | None:
-    model = tree.get("model")
-    name = model.get("name") if isinstance(model, dict) else model
-    return name if isinstance(name, str) else None
+def _parse_word(word: str) -> tuple[str, Any]:
+    key, equals, text = word.partition("=")
+    if not equals:
+        raise UserError(f'"{word}" is not KEY=VALUE. Write a list as KEY=[a,b], and quote a glob.')
+    if text.startswith(("[", "{")):
+        return key, parse_yaml(text, key)
+    return key, None if text in ("", "null") else text
 
 
-def dump_yaml(tree: Mapping[str, Any]) -> str:
-    """One line for each feature, and one for each other key."""
-    node = yaml.SafeDumper(None, sort_keys=False).represent_data(dict(tree))  # type: ignore[arg-type]
-    node.flow_style = False  # type: ignore[attr-defined]
-    for _, section in node.value:
-        if isinstance(section, yaml.MappingNode):
-            section.flow_style = False
-            for _, value in section.value:
-                value.flow_style = True
-    return yaml.serialize(node, allow_unicode=True, width=120)
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
-
-
-def _read_file(path: str) -> dict[str, Any]:
-    if "://" in path:
-        from shardrec.trainer.io.storage import Location
-
-        return _parse_tree(Location.of(path).read(), path)
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            return _parse_tree(file.read(MAX_CONFIG_BYTES + 1), path)
-    except OSError as error:
-        raise UserError(f"{path}: {error.strerror}. Give a YAML config, then KEY=VALUE overrides.") from error
-
-
-def _parse_tree(text: bytes, source: str) -> dict[str, Any]:
-    if len(text) > MAX_CONFIG_BYTES:
-        raise UserError(f"{source}: a config may hold at most {MAX_CONFIG_BYTES >> 20} MiB.")
-    tree = _parse_yaml(text, source) or {}
-    if not isinstance(tree, dict):
-        raise UserError(f"{source}: a config is a YAML mapping with sections such as data, model and train.")
-    return tree
-
-
-def _parse_yaml(text: str | bytes, source: str) -> Any:
-    try:
-        tree = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{source}{line}: {error.problem}.{_stray_character(text)}") from error
-    except yaml.YAMLError as error:
-        raise UserError(f"{source}: this is not YAML text in UTF-8.") from error
-    pending = [tree]
-    for value in pending:  # Anchors can make a small file stand for a huge or endless tree.
-        if isinstance(value, dict | list):
-            pending += value.values() if isinstance(value, dict) else value
-        if len(pending) > _MAX_VALUES:
-            raise UserError(f"{source}: a config may hold at most {_MAX_VALUES:,} values.")
-    return tree
-
-
-def _stray_character(text: str | bytes) -> str:
-    shown = text if isinstance(text, str) else text.decode(errors="replace")
-    for stray, name in {"\t": "a tab", "\u00a0": "a no-break space", "```": "a Markdown fence"}.items():
-        if stray in shown:
-            return f" Line {shown[: shown.index(stray)].count(chr(10)) + 1} holds {name}, which YAML does not take."
-    return ""
-
-
-def _apply(tree: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
-    for word in overrides:
-        key, equals, text = word.partition("=")
-        if not equals:
-            raise UserError(f'"{word}" is not KEY=VALUE. Write a list as KEY=[a,b], and quote a glob.')
-        value = _parse_yaml(text, key) if text.startswith(("[", "{")) else None if text in ("", "null") else text
-        _assign(tree, key, value)
-    return tree
-
-
-def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = key.split(".")
-    for depth, parent in enumerate(parents):
-        child = tree.get(parent)
-        if isinstance(child, str) and depth == 1 and parents[0] == "features":
-            child = {"type": child}
-        # A copy, because a YAML anchor may share this mapping with other keys.
-        tree[parent] = tree = copy.copy(child) if isinstance(child, dict) else {}
-    tree[last] = value
-
-
-def _in_full(tree: dict[str, Any]) -> dict[str, Any]:
-    tree = _without_nulls(tree)
-    return tree | {"model": {"name": tree["model"]}} if isinstance(tree.get("model"), str) else tree
+def _dotted(mapping: object) -> Iterable[tuple[str, Any]]:
+    """A section is merged into the config's. Features are replaced whole."""
+    if not isinstance(mapping, Mapping):
+        raise UserError(f"a {type(mapping).__name__} is not a setting here. Give data as train=, valid= or test=.")
+    for key, value in mapping.items():
+        if isinstance(value, Mapping) and key != "features" and "." not in key:
+            yield from _dotted({f"{key}.{inner}": value[inner] for inner in value})
+        else:
+            yield key, os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _without_nulls(tree: Any) -> Any:
@@ -192,7 +104,7 @@ def _without_nulls(tree: Any) -> Any:
     return {key: _without_nulls(value) for key, value in tree.items() if value is not None}
 
 
-def _refusal(errors: Sequence[Any], tree: dict[str, Any]) -> UserError:
+def _refusal(errors: Sequence[Any], tree: Tree) -> UserError:
     first = min(errors, key=lambda error: error["type"] != "extra_forbidden")
     path = [str(part) for part in first["loc"]]
     if first["type"] == "extra_forbidden":

@@ -1,15 +1,22 @@
-"""The config of a run. A key left at None is chosen from the data or the hardware, and the choice is saved."""
+"""The config of a run. `Config` is what the user set, and `ResolvedConfig` adds what was chosen for them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SerializeAsAny, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
 
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
-from shardrec.models.options import Many, Options, Section
+from shardrec.models.options import Affects, Many, Options, Section
 from shardrec.models.retrieval import catalog as retrieval
 from shardrec.sharding.config import TablesConfig
 from shardrec.trainer.config.features import Feature, check_features
@@ -17,25 +24,28 @@ from shardrec.trainer.config.features import Feature, check_features
 DEFAULT_MODEL = "deepfm"
 TOP_K = 10
 
+Objective = Literal["binary", "squared_error"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class DataConfig(Section):
+    affects = Affects.DATA
+
     train: Many[str] = []
     """A Parquet file, folder, glob or URI, or a list of them."""
-    valid: Many[str] = []
+    valid: Annotated[Many[str], Affects.DATA | Affects.METRICS] = []
     """Data for early stopping and for choosing the best checkpoint."""
-    test: Many[str] = []
+    test: Annotated[Many[str], Affects.OUTPUT] = []
     """Data on which the best checkpoint is evaluated at the end."""
     items: Many[str] = []
     """For retrieval models: a table of item features, one row for each item."""
-    label: str = "label"
+    label: Annotated[str, Affects.DATA | Affects.METRICS] = "label"
     """The label column: 0/1, -1/1, bool or a probability; any number under squared error."""
-    weight: str | None = None
+    weight: Annotated[str | None, Affects.DATA | Affects.METRICS] = None
     """A column of sample weights."""
-    group: str | None = None
+    group: Annotated[str | None, Affects.DATA | Affects.METRICS] = None
     """The column, usually the user, within which grouped AUC ranks."""
-    top_k: Annotated[int, Field(ge=1, le=100_000)] = TOP_K
+    top_k: Annotated[int, Field(ge=1, le=100_000), Affects.DATA | Affects.METRICS] = TOP_K
     """The k of a ranking model's HR@k and NDCG@k."""
     ignore: Many[str] = []
     """Columns to leave out when features are inferred."""
@@ -48,6 +58,8 @@ class DataConfig(Section):
 
 
 class NegativesConfig(Section):
+    affects = Affects.DATA
+
     draw: Annotated[int, Field(ge=1, le=1000)] | None = None
     """For data that holds only positives: negatives to draw for each row, anew in each epoch."""
     user: str | None = None
@@ -78,14 +90,14 @@ class NegativesConfig(Section):
 class TrainConfig(Section):
     batch_size: PositiveInt | None = None
     """Rows in a step, over all ranks. By default it grows with the data, from 256 to 8,192."""
-    epochs: PositiveInt | None = None
+    epochs: Annotated[PositiveInt | None, Affects.LENGTH] = None
     """The most passes over the data. By default up to 8: fewer for more data or rarer ids, and one without
     `data.valid`."""
-    max_steps: PositiveInt | None = None
+    max_steps: Annotated[PositiveInt | None, Affects.LENGTH] = None
     """Stop after this many steps, even within an epoch."""
     seed: NonNegativeInt = 0
     """Seeds the starting weights, the order of the rows, sampling and dropout."""
-    objective: Literal["binary", "squared_error"] = "binary"
+    objective: Annotated[Objective, Affects.WEIGHTS | Affects.DATA | Affects.METRICS] = "binary"
     """For ranking models: log loss for clicks, or squared error for ratings."""
     lr: PositiveFloat | None = None
     """Peak learning rate of the dense module's Adam. By default the model chooses."""
@@ -98,62 +110,44 @@ class TrainConfig(Section):
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best. By default a run stops early only when it
     overfits: two epochs without a new best while the training loss falls by a tenth."""
-    monitor: str | None = None
+    monitor: Annotated[str | None, Affects.METRICS] = None
     """The validation metric that defines "best". By default AUC, RMSE or NDCG, as suits the model. The best
     `calibration` is the nearest to 1."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16"], Affects.EXECUTION] = "auto"
     """Precision of the matrix products in training. `auto` is bf16 where the hardware has units for it."""
-    compile: bool | None = None
+    compile: Annotated[bool | None, Affects.EXECUTION] = None
     """Compile the dense step with torch.compile. By default, when the run is long enough to repay it."""
-    cuda_graph: bool | None = None
+    cuda_graph: Annotated[bool | None, Affects.EXECUTION] = None
     """On a GPU, replay the dense step as a CUDA graph while its shapes stay the same. It is on by default for the
     built-in models. Your own may use it if its `forward` keeps no state in Python, and reads no tensor's values."""
-    threads: PositiveInt | None = None
+    threads: Annotated[PositiveInt | None, Affects.EXECUTION] = None
     """Threads for each rank. By default the cores are divided among the ranks."""
 
 
 class CheckpointConfig(Section):
+    affects = Affects.EXECUTION
+
     every_steps: PositiveInt | None = None
     """Steps between checkpoints. The default is by time."""
     every_minutes: PositiveFloat = 10
     """Minutes between checkpoints, unless `every_steps` is set."""
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Where a config's values came from. It plays no part in whether two configs are equal."""
-
-    file: frozenset[str] = field(default=frozenset(), compare=False)
-    """The dotted keys that a YAML file set, and nothing has overridden since."""
-
-    def without(self, overridden: Iterable[str]) -> "Origin":
-        prefixes = tuple(f"{key}." for key in overridden)
-        return Origin(frozenset(key for key in self.file if not f"{key}.".startswith(prefixes)))
-
-
 class Config(Section):
+    """Each section's `model_fields_set` tells the keys that the user set from those that hold a default."""
+
     data: DataConfig = DataConfig()
-    features: dict[str, Feature] = {}
+    features: Annotated[dict[str, Feature], Affects.DATA] = {}
     """Features by name. Without any, they are inferred from the training data."""
     model: SerializeAsAny[Options] = Field(default={}, validate_default=True)
     negatives: NegativesConfig = NegativesConfig()
     tables: TablesConfig = TablesConfig()
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
-    start_from: str | None = None
+    start_from: Annotated[str | None, Affects.DATA] = None
     """An earlier run of the same model to carry on with new files. It is only read."""
-    out: str | None = None
+    out: Annotated[str | None, Affects.OUTPUT] = None
     """The run folder, local or a URI."""
-    _origin: Origin = Origin()
-
-    @property
-    def origin(self) -> Origin:
-        return self._origin
-
-    def with_origin(self, origin: Origin) -> Self:
-        config = self.model_copy()
-        config._origin = origin
-        return config
 
     def require(self, *keys: str) -> None:
         for key in keys:
@@ -192,3 +186,23 @@ class Config(Section):
             if used and self.model.name in retrieval.MODELS:
                 raise ValueError(f"{what} is for ranking models, and {self.model.name} is not one")
         return self
+
+
+class ResolvedTables(TablesConfig):
+    lr: PositiveFloat
+    regularisation: NonNegativeFloat
+
+
+class ResolvedTrain(TrainConfig):
+    batch_size: PositiveInt
+    epochs: Annotated[PositiveInt, Affects.LENGTH]
+    lr: PositiveFloat
+    monitor: Annotated[str, Affects.METRICS]
+
+
+class ResolvedConfig(Config):
+    """What a run trains with. Its `features` are the fitted ones."""
+
+    tables: ResolvedTables
+    train: ResolvedTrain
+    given: Config = Field(exclude=True)

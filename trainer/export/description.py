@@ -46,6 +46,5 @@ class Description(BaseModel):
 
     def build(self) -> Model:
         """The model, not yet with its trained weights."""
-        options = catalog.find(self.model["name"]).options.model_validate(self.model)
         with torch.random.fork_rng(devices=[]):  # The caller's random numbers are not ours to use up.
-            return catalog.build(self.inputs, options).eval()
+            return catalog.build(self.inputs, catalog.stored_options(self.model)).eval()

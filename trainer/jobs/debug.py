@@ -11,8 +11,8 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import MISSING_ROW, UNSEEN_ROW, Table
 from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.plain.engine import PlainEngine
-from shardrec.trainer.config import defaults
 from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.resolving import with_absolute_paths
 from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.rows import Rows, values_of
 from shardrec.trainer.loop import Loop, total_steps
@@ -37,7 +37,7 @@ def debug(config: Config) -> dict[str, Any]:
         raise UserError("--debug runs in one process.")
     hardware.use_cores(ranks, config.train.threads)
     changes = {"out": tempfile.mkdtemp(prefix="shardrec-debug-"), "train.max_steps": config.train.max_steps or STEPS}
-    config = defaults.with_absolute_paths(override(config, changes))
+    config = with_absolute_paths(override(config, changes))
     folder = RunFolder(config.out or "")
     task = open_task(config, folder, ranks, resuming=False)
     network = task.network(training=True)
@@ -47,7 +47,7 @@ def debug(config: Config) -> dict[str, Any]:
     task.start(engine)
 
     source = task.source()
-    first = next(source.read([(0, min(source.rows, task.config.train.batch_size or 1))], (config.train.seed, 0)))
+    first = next(source.read([(0, min(source.rows, task.resolved.train.batch_size))], (config.train.seed, 0)))
     log.info(f"{network.model}\n{summarise(first)}")
     progress = Progress()
     with (

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from shardrec.trainer.config.loading import dump_yaml
+from shardrec.trainer.config.files import dump_yaml
 from shardrec.trainer.config.schema import Config
+from shardrec.trainer.config.trees import as_tree, given_tree
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.features.infer import choose_features
 from shardrec.trainer.io.addresses import absolute
@@ -15,10 +16,10 @@ def starter_config(data: Sequence[str], config: Config | None = None) -> str:
     dataset = Dataset(data)
     dataset.require([config.data.label])
     features = choose_features(config.features, config.data, dataset)
-    given = config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    given = given_tree(config)
     paths = {split: list(map(absolute, getattr(config.data, split))) for split in ("valid", "test")}
     paths = {"train": list(map(absolute, data))} | {split: found for split, found in paths.items() if found}
     tree = {"data": {}, "features": {}, "model": {"name": config.model.name}} | given
     tree["data"] = paths | {"label": config.data.label} | tree["data"] | paths
-    tree["features"] = {name: spec.model_dump(exclude_none=True) for name, spec in features.items()}
+    tree["features"] = {name: as_tree(spec) for name, spec in features.items()}
     return dump_yaml(tree)

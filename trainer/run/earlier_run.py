@@ -7,7 +7,7 @@ from shardrec.sharding import slices
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.shards import WEIGHTS
-from shardrec.trainer.config.schema import Config
+from shardrec.trainer.config.schema import ResolvedConfig
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.run.checkpoints import Checkpoint, Checkpoints
 from shardrec.trainer.run.folder import RunFolder
@@ -15,7 +15,7 @@ from shardrec.trainer.run.folder import RunFolder
 
 @dataclass(frozen=True)
 class EarlierRun:
-    config: Config
+    config: ResolvedConfig
     features: Features
     tables: dict[str, Table]
     checkpoint: Checkpoint
@@ -31,7 +31,7 @@ class EarlierRun:
         task.load(folder.features)
         ranks.from_leader(folder.require_whole_features)
         tables = {table.name: table for table in task.network(training=False).model.tables}
-        return cls(task.config, task.features, tables, checkpoint)
+        return cls(task.resolved, task.features, tables, checkpoint)
 
     def paste(self, table: str, columns: int, engine: Engine, into: str, column: int = 0) -> None:
         """Copies the first `columns` of a table, row for row, to `column` of one of the engine's.

@@ -17,7 +17,7 @@ from shardrec.models.network import Network
 from shardrec.models.ops import linear
 from shardrec.models.ops.tiles import Tiled
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.config.schema import TrainConfig
+from shardrec.trainer.config.schema import ResolvedTrain
 
 _COMPILE_AFTER = {"cpu": 30_000_000, "cuda": 100_000_000}
 """Examples on each rank after which a compilation has repaid its time."""
@@ -52,7 +52,7 @@ def has_fast_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def tune_network(network: Network, config: TrainConfig, ranks: Ranks, examples: int) -> str:
+def tune_network(network: Network, config: ResolvedTrain, ranks: Ranks, examples: int) -> str:
     """Sets the precision and compilation of training, and returns a line for the log."""
     device = ranks.device
     _keep_freed_memory(256 << 20)  # Only now, as each step wants the same blocks again. Fitting would scatter them.
@@ -60,12 +60,12 @@ def tune_network(network: Network, config: TrainConfig, ranks: Ranks, examples: 
     network.graphed = _replays(network, config, device)
     compiled = config.compile
     if compiled is None:
-        compiled = _repays_compiling(network, device, examples // (config.batch_size or 1), examples // ranks.size)
+        compiled = _repays_compiling(network, device, examples // config.batch_size, examples // ranks.size)
     if compiled:
         _share_compilers()
         compiled = config.compile or _can_compile(device)
     if compiled:
-        rows, extra = divmod(config.batch_size or 1, ranks.size)
+        rows, extra = divmod(config.batch_size, ranks.size)
         network.compile_training(rows + (ranks.rank < extra))
     return (
         f"{ranks.size} rank{'s' * (ranks.size > 1)} on {describe_device(device)}, "
@@ -80,7 +80,7 @@ def describe_device(device: torch.device) -> str:
     return f"CPU ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
 
 
-def _replays(network: Network, config: TrainConfig, device: torch.device) -> bool:
+def _replays(network: Network, config: ResolvedTrain, device: torch.device) -> bool:
     """A replay skips the model's Python, so it would freeze a count or a schedule that a user's model keeps there."""
     waits = any(getattr(module, "waits_for_device", False) for module in network.modules())
     if config.cuda_graph and (waits or device.type != "cuda"):

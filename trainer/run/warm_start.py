@@ -1,44 +1,24 @@
 """`start_from`: a new run that carries an earlier one on, with new files."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from shardrec.models.errors import UserError
+from shardrec.models.options import Affects
 from shardrec.models.ranking.collaborative_catalog import PairOptions
 from shardrec.sharding import slices
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
-from shardrec.trainer.config.loading import as_tree, flatten, override
+from shardrec.trainer.config.comparing import differences
 from shardrec.trainer.config.schema import Config
+from shardrec.trainer.config.trees import as_tree
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.fingerprint import Fingerprints, fingerprints
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.run.earlier_run import EarlierRun
 from shardrec.trainer.run.folder import RunFolder
-
-_FIXED = ("model.", "tables.optimizer", "train.objective")
-"""Keys, or their prefixes, that give the stored weights their meaning."""
-_FREE = ("model.dropout", "model.pretrain")
-
-log = logging.getLogger(__name__)
-
-
-def earlier_choices(config: Config, ranks: Ranks) -> dict[str, Any]:
-    return ranks.from_leader(RunFolder(config.start_from).choices) if config.start_from else {}
-
-
-def without_choices(config: Config, choices: Mapping[str, Any]) -> Config:
-    """Unsets what the config's file repeats of the earlier run's `choices`, which suited its data and validation."""
-    given = flatten(as_tree(config))
-    inherited = [key for key, value in choices.items() if key in config.origin.file and given.get(key) == value]
-    if not inherited:
-        return config
-    log.info(f"Chosen for the earlier run, and so not taken from the file: {', '.join(inherited)}.")
-    return override(config, dict.fromkeys(inherited))
 
 
 def require_never_trained_on(start_from: str, held_out: Mapping[str, Dataset], ranks: Ranks) -> None:
@@ -67,20 +47,20 @@ def _training_files(address: str | None) -> Iterator[tuple[str, Fingerprints]]:
 
 def require_same_model(config: Config, earlier: EarlierRun) -> None:
     """The config may leave features out, or leave out keys of theirs, but may not contradict the earlier run."""
-    now, before = flatten(as_tree(config)), flatten(as_tree(earlier.config))
-    keys = sorted(now.keys() | before.keys(), key=lambda key: (key != "model.name", key))
-    fixed = [key for key in keys if key.startswith(_FIXED) and not key.startswith(_FREE)]
-    given = [key for key in now if key.startswith("features.")]
-    if isinstance(config.model, PairOptions):  # It leaves out the features that it does not read.
-        given = [key for key in given if key.rpartition(".")[0].removeprefix("features.") in earlier.features.specs]
-    differences = [f"{k} was {before.get(k)}, not {now.get(k)}" for k in fixed + given if now.get(k) != before.get(k)]
+    found = list(differences(config, earlier.config, Affects.WEIGHTS).values())
+    for name, spec in config.features.items():
+        if name not in earlier.features.specs and isinstance(config.model, PairOptions):
+            continue  # It leaves out the features that it does not read.
+        for key, value in as_tree(spec).items():
+            if (before := getattr(earlier.features.specs.get(name), key, None)) != value:
+                found.append(f"features.{name}.{key} was {before} and is now {value}")
     crossed = [spec.of for spec in earlier.features.specs.values() if spec.type == "cross"]
-    differences += [f"it did not cross {' and '.join(names)}" for names in config.data.crosses if names not in crossed]
+    found += [f"it did not cross {' and '.join(names)}" for names in config.data.crosses if names not in crossed]
     taken = {config.data.label, config.data.weight, *config.data.ignore}
-    differences += [f'it reads "{name}" as a feature' for name in earlier.features.columns() if name in taken]
-    if differences:
+    found += [f'it reads "{name}" as a feature' for name in earlier.features.columns() if name in taken]
+    if found:
         raise UserError(
-            f"start_from: {config.start_from} has another model or other features: {differences[0]}. "
+            f"start_from: {config.start_from} has another model or other features: {found[0]}. "
             "Begin the command with its config.yaml."
         )
 

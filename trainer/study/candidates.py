@@ -7,8 +7,10 @@ from typing import Any
 
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
+from shardrec.models.options import Affects
 from shardrec.models.ranking.collaborative_catalog import PairOptions
-from shardrec.trainer.config.loading import as_tree, load_config, override
+from shardrec.trainer.config.comparing import affects, settings
+from shardrec.trainer.config.loading import load_config, override
 from shardrec.trainer.config.schema import Config
 
 BASELINE = "lr"
@@ -17,8 +19,9 @@ DEFAULT_MODELS = ("fm", "dnn", "deepfm", "dcn_v2")
 Models = Sequence[str] | Mapping[str, Mapping[str, Any]]
 """Model names and YAML files, or names of one's own, each with the dotted keys that it changes."""
 
-_SHARED = ("data", "features", "negatives", "out", "train.objective")
+_SHARED = Affects.DATA | Affects.OUTPUT
 """What every model must have in common for their metrics to be comparable."""
+_OWN = ("model.", "tables.", "train.")
 
 
 def candidates(config: Config, models: Models = ()) -> dict[str, Config]:
@@ -29,8 +32,6 @@ def candidates(config: Config, models: Models = ()) -> dict[str, Config]:
     if config.start_from:
         raise UserError("start_from carries on one model, so it has no place in a comparison.")
     given = config.model.model_dump(exclude_unset=True, exclude={"name"})
-    if len(given) + 1 == len(type(config.model).model_fields):  # A saved config spells out every default.
-        given = config.model.model_dump(exclude_defaults=True, exclude={"name"})
     changes = _changes(
         [models] if isinstance(models, str) else models or [*DEFAULT_MODELS, config.model.name], bool(models)
     )
@@ -38,7 +39,7 @@ def candidates(config: Config, models: Models = ()) -> dict[str, Config]:
 
     def configure(changed: Mapping[str, Any]) -> Config:
         for key in changed:
-            if key in _SHARED or key.partition(".")[0] in _SHARED:
+            if affects(config, key) & _SHARED:
                 raise UserError(f"{key} must be the same for every model of a comparison.")
         name = changed.get("model.name", config.model.name)
         options = {key: value for key, value in given.items() if key in catalog.find(name).options.model_fields}
@@ -76,10 +77,8 @@ def _named(model: str) -> tuple[str, Mapping[str, Any]]:
     if not model.endswith((".yaml", ".yml")):
         return model, {"model.name": model}
     own = load_config(model)
-    tree = own.model_dump(mode="json", exclude_unset=True, exclude_none=True) | {"model": as_tree(own)["model"]}
-    changed = {
-        f"{part}.{key}": value for part in ("model", "tables", "train") for key, value in tree.get(part, {}).items()
-    }
-    changed.pop("train.objective", None)
+    given = settings(own, only_given=True).items()
+    changed = {key: None for key in settings(own) if key.startswith("model.")} | {"model.name": own.model.name}
+    changed |= {key: value for key, value in given if key.startswith(_OWN) and not affects(own, key) & _SHARED}
     path = PurePath(model)
     return f"{path.parent.name}/{path.stem}".lstrip("/"), changed

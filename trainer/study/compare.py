@@ -12,6 +12,7 @@ import pyarrow as pa
 from shardrec.models.errors import UserError
 from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.trainer.build import load_run, open_run
+from shardrec.trainer.config.comparing import settings
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.kept import KEPT
@@ -22,7 +23,7 @@ from shardrec.trainer.jobs.scoring import source_keeping
 from shardrec.trainer.metrics.direction import cost
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.study.candidates import BASELINE, folder_name
-from shardrec.trainer.study.folder import fitting_settings, study_folder
+from shardrec.trainer.study.folder import FITTING, study_folder
 from shardrec.trainer.study.intervals import Estimate, estimate
 from shardrec.trainer.study.results import Comparison
 from shardrec.trainer.study.sample import has_negatives, labelled, predictions_for, target_columns
@@ -50,15 +51,15 @@ def compare(configs: dict[str, Config], out: str) -> Comparison:
         for number, (name, config) in enumerate(configs.items(), 1):
             log.info(f"\nModel {number} of {len(configs)}: {name}")
             run = below(out, folder_name(name))
-            settings = fitting_settings(config)
-            shared = next((features for theirs, features in fitted if theirs == settings), None)
+            fitting = settings(config, FITTING)
+            shared = next((features for theirs, features in fitted if theirs == fitting), None)
             metrics = train(override(config, {"out": run}), fitted=shared)
-            fitted.append((settings, RunFolder(run).features))
+            fitted.append((fitting, RunFolder(run).features))
             speed = {"examples_per_second": metrics["train"]["examples_per_second"]}
             models.append({"name": name, "run": run, "metrics": metrics[split]} | _parameters(run, ranks) | speed)
             if ranking:
                 estimates[name] = _estimates(run, getattr(data, split))
-        monitor = ranks.from_leader(RunFolder(run).config).train.monitor or ""
+        monitor = ranks.from_leader(RunFolder(run).config).train.monitor
         by_group = [name for name in metrics[split] if name == "gauc" or ("@" in name and not estimates.get(BASELINE))]
         shown = list(dict.fromkeys([monitor, *estimates.get(BASELINE, ()), *by_group]))
         models.sort(key=lambda model: _order(shown[0], model["metrics"][shown[0]]))

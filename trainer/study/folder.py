@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from shardrec.models import catalog
 from shardrec.models.errors import UserError
-from shardrec.models.ranking.collaborative_catalog import LeavesOptions, PairOptions
+from shardrec.models.options import Affects
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.config.loading import as_tree
-from shardrec.trainer.config.schema import Config
 from shardrec.trainer.io.lock import lock
 from shardrec.trainer.io.storage import Location
+
+FITTING = Affects.DATA | Affects.FEATURES
+"""Runs that agree on these can share their fitted features."""
 
 
 @contextmanager
@@ -29,15 +28,3 @@ def study_folder(out: str, command: str, ranks: Ranks) -> Iterator[Location]:
     with ExitStack() as stack:
         ranks.from_leader(lambda: take(stack))
         yield root
-
-
-def fitting_settings(config: Config) -> dict[str, Any]:
-    """What the fitted features depend on. Runs that agree on these can share them."""
-    tree = as_tree(config)
-    settings = {key: tree.get(key) for key in ("data", "features", "negatives", "start_from")}
-    settings["objective"] = config.train.objective
-    if catalog.find(config.model.name).family not in ("ranking", "staged") or isinstance(config.model, LeavesOptions):
-        settings["model"] = tree["model"]
-    elif isinstance(config.model, PairOptions):
-        settings["model"] = [config.model.user, config.model.item]
-    return settings

@@ -12,7 +12,8 @@ from shardrec.models.errors import UserError, import_extra
 from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.engine import Engine
 from shardrec.trainer.build import load_run
-from shardrec.trainer.config.loading import as_tree, dump_yaml
+from shardrec.trainer.config.files import dump_yaml
+from shardrec.trainer.config.trees import as_tree
 from shardrec.trainer.data.frames import Path
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run.folder import RunFolder
@@ -41,7 +42,7 @@ def report(run: Path, data: Sequence[str] = (), out: Path | None = None, segment
     task, engine = load_run(run)
     config = folder.config()
     metrics = folder.metrics.read_json() if folder.metrics.exists() else {}
-    _plot_learning(plots, folder, config.train.monitor or "", metrics.get("train", {}).get("best_step"))
+    _plot_learning(plots, folder, config.train.monitor, metrics.get("train", {}).get("best_step"))
     split = "given" if data else next(name for name in ("test", "valid", "train") if getattr(config.data, name))
     addresses = data or getattr(config.data, split)
     scored: dict[str, Any] = {}

@@ -8,15 +8,15 @@ from typing import Any, get_args
 import yaml
 
 from shardrec.models.errors import UserError
+from shardrec.models.options import Affects
 from shardrec.models.ranking.options import NONOptions, Operation
-from shardrec.trainer.config.loading import as_tree, override
+from shardrec.trainer.config.comparing import affects
+from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.schema import Config
+from shardrec.trainer.config.trees import as_tree
 
 Space = Mapping[str, tuple[float, float] | list[Any]]
 """By dotted key: a tuple of the lowest and highest value, or a list of choices."""
-
-_FIXED = ("out", "data.valid", "data.test", "data.label", "data.weight", "data.group", "data.top_k")
-_FIXED_TRAINING = ("train.monitor", "train.objective", "data", "train")
 
 
 def parse_space(words: Iterable[str]) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def checked_space(config: Config, space: Space) -> dict[str, Any]:
     config.require("data.train", "data.valid", "out")
     checked: dict[str, Any] = {}
     for key, values in space.items():
-        if key in (*_FIXED, *_FIXED_TRAINING):
+        if affects(config, key) & (Affects.METRICS | Affects.OUTPUT):
             raise UserError(f"{key} cannot be searched: trials must be judged alike.")
         if not isinstance(values, tuple | list) or len(values) < 2 or (isinstance(values, tuple) and len(values) > 2):
             raise UserError(f"{key}: a search needs a range (low, high), or a list of two or more choices.")

@@ -5,12 +5,16 @@ from functools import partial
 from typing import Any
 
 from shardrec.models.errors import UserError, import_extra
+from shardrec.models.options import Affects
 from shardrec.sharding.distributed.ranks import Ranks, join
-from shardrec.trainer.config import defaults
-from shardrec.trainer.config.loading import as_tree, dump_yaml, flatten, from_tree, override
+from shardrec.trainer.config.comparing import settings
+from shardrec.trainer.config.files import dump_yaml
+from shardrec.trainer.config.loading import from_stored, override
+from shardrec.trainer.config.resolving import with_absolute_paths
 from shardrec.trainer.config.schema import Config
+from shardrec.trainer.config.trees import as_tree
 from shardrec.trainer.data.fingerprint import changes, fingerprints
-from shardrec.trainer.io.addresses import below, refuse_credentials
+from shardrec.trainer.io.addresses import below
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.loop import total_steps
 from shardrec.trainer.metrics.direction import cost
@@ -19,7 +23,7 @@ from shardrec.trainer.run import hardware
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.run.preemption import Preempted
 from shardrec.trainer.run.progress import Diverged
-from shardrec.trainer.study.folder import fitting_settings, study_folder
+from shardrec.trainer.study.folder import FITTING, study_folder
 from shardrec.trainer.study.optuna_search import OptunaSearch, Trial
 from shardrec.trainer.study.results import Search
 from shardrec.trainer.study.space import default_space, value_of
@@ -27,7 +31,8 @@ from shardrec.trainer.train import fitted_task, train
 
 FORMAT = 1
 _VALIDATIONS = 4
-_FREE_KEYS = ("out", "data.test", "checkpoint.", "tables.backend", "tables.placement", "train.threads")
+_FREE = Affects.OUTPUT | Affects.EXECUTION
+"""What may change when a search is resumed."""
 
 log = logging.getLogger(__name__)
 
@@ -42,20 +47,15 @@ def tune(config: Config, space: dict[str, Any], trials: int) -> Search:
     `space` comes from `checked_space`; an empty one asks for the default.
     """
     import_extra("optuna", "tune")
-    for value in flatten(as_tree(config)).values():
-        refuse_credentials(str(value))
     ranks = join()
     hardware.use_cores(ranks, config.train.threads)
-    config = defaults.with_absolute_paths(config)
+    config = with_absolute_paths(config)
     with study_folder(config.out or "", "tune", ranks) as root:
         return _Searcher(config, space, root, ranks).run(trials)
 
 
 def _defining(record: dict[str, Any]) -> dict[str, Any]:
-    """What may not change when a search is resumed."""
-    settings = flatten(as_tree(from_tree(record["config"])))
-    fixed = {key: value for key, value in settings.items() if not key.startswith(_FREE_KEYS)}
-    return fixed | {"the search space": record["asked_space"]}
+    return settings(from_stored(record["config"], Config), ~_FREE) | {"the search space": record["asked_space"]}
 
 
 class _Searcher:
@@ -77,11 +77,11 @@ class _Searcher:
             raise UserError(f"{root} holds a search on other data: {changed[0]}. Give a new folder as out.")
         if not stored:
             ranks.from_leader(lambda: task.save(self.features))
-        self.resolved, train = task.config, task.config.train
+        self.resolved, train = task.resolved, task.resolved.train
         same_steps = not space.keys() & {"train.batch_size", "train.epochs", "train.max_steps"}
-        if (train.epochs or 1) < 3 and same_steps and not train.validate_every:  # To prune before the end.
+        if train.epochs < 3 and same_steps and not train.validate_every:  # To prune before the end.
             self.config = override(self.config, {"train.validate_every": -(-total_steps(task) // _VALIDATIONS)})
-        self.metric = train.monitor or ""
+        self.metric = train.monitor
         self.cost = partial(cost, self.metric)
         self.space = self.record["space"] = stored["space"] if stored else space or default_space(self.resolved)
         self.trials: list[Trial] = stored["trials"] if stored else []
@@ -102,11 +102,11 @@ class _Searcher:
     def _begin(self) -> bool:
         """The first trial is the config as it is, so the best is never worse than that."""
         own = {key: value_of(self.resolved, key) for key in self.space}
-        settings = self.ranks.from_leader(lambda: self.search.suggest(self.trials) if self.trials else own)
-        if settings is None:
+        suggested = self.ranks.from_leader(lambda: self.search.suggest(self.trials) if self.trials else own)
+        if suggested is None:
             log.info("Every setting in the search space has been tried.")
             return False
-        trial = {"number": len(self.trials), "settings": settings, "state": "running", "value": None, "history": {}}
+        trial = {"number": len(self.trials), "settings": suggested, "state": "running", "value": None, "history": {}}
         self.trials.append(trial)
         self._save()
         return True
@@ -117,7 +117,7 @@ class _Searcher:
             config = override(self.config, trial["settings"] | {"out": self._run(trial)})
         except UserError as error:  # Settings that are each valid may not go together.
             return self._fail(trial, error)
-        fitted = self.features if fitting_settings(config) == fitting_settings(self.config) else None
+        fitted = self.features if settings(config, FITTING) == settings(self.config, FITTING) else None
         try:
             metrics = train(config, fitted=fitted, on_validation=self._validated)
             trial |= {"state": "complete", "value": metrics["valid"][self.metric]}

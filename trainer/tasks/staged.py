@@ -24,7 +24,7 @@ class StagedTask(RankingTask):
     """Each stage that has finished, with its run folder."""
 
     def pretrain(self) -> None:
-        config, options = self.config, self.config.model
+        config, options = self.resolved, self.config.model
         assert isinstance(options, StagedOptions)
         if not options.pretrain or config.start_from:
             return
@@ -35,7 +35,9 @@ class StagedTask(RankingTask):
         for stage in options.stages():
             out = below(config.out or "", f"stages/{stage.options.name}")
             changes = {
-                "model": stage.options.model_dump(mode="json"),
+                "model": stage.options,
+                "features": config.features,
+                "train.batch_size": config.train.batch_size,
                 "train.epochs": settings.epochs or config.train.epochs,
                 "train.lr": settings.lr,
                 "tables.lr": settings.table_lr,
@@ -43,7 +45,7 @@ class StagedTask(RankingTask):
                 "out": out,
             }
             log.info(f"First {stage.options.name}, from which {options.name} starts.")
-            train(override(config, changes), fitted=RunFolder(config.out or "").features)
+            train(override(config.given, changes), fitted=RunFolder(config.out or "").features)
             gc.collect()  # TorchRec's modules refer to each other, which would keep the stage's tables in memory.
             self.trained += ((stage, out),)
 

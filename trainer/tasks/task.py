@@ -23,7 +23,7 @@ from shardrec.sharding.engine import Engine
 from shardrec.sharding.planner.exchanges import USUAL_LENGTH, inference_rows
 from shardrec.sharding.shards import initialise
 from shardrec.trainer.config.features import Feature, table_owners
-from shardrec.trainer.config.schema import Config
+from shardrec.trainer.config.schema import Config, ResolvedConfig
 from shardrec.trainer.data.batches import Sampler, steps
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.overlap import require_held_out
@@ -59,6 +59,11 @@ class Task(ABC):
         self._datasets: dict[tuple[str, ...], Dataset] = {}
         self.check_stop: Callable[[], None] = lambda: None
         """Raises if the job has been told to stop. All ranks must call it equally often."""
+
+    @property
+    def resolved(self) -> ResolvedConfig:
+        assert isinstance(self.config, ResolvedConfig)
+        return self.config
 
     @abstractmethod
     def fit(self) -> None:

@@ -1,7 +1,9 @@
 import pytest
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.config.loading import as_tree, dump_yaml, load_config
+from shardrec.trainer.config.files import dump_yaml
+from shardrec.trainer.config.loading import load_config
+from shardrec.trainer.config.trees import as_tree
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def network_of(name, features=SINGLE, **options):
 
 def is_compiled(name, features=SINGLE, examples=10**9, precision="bf16"):
     network = network_of(name, features)
-    line = hardware.tune_network(network, TrainConfig(precision=precision), Ranks(), examples)
+    line = hardware.tune_network(network, TrainConfig(precision=precision, batch_size=1), Ranks(), examples)
     assert line.endswith("compiled" if network.compiled else "eager")
     return network.compiled
 
@@ -79,4 +79,4 @@ def test_only_steps_that_are_known_to_allow_it_are_replayed(gpu):
     assert not on_a_gpu(network_of("dien", HISTORY, width=129)).graphed
     assert not on_a_gpu(network_of(OWN_MODEL)).graphed and on_a_gpu(network_of(OWN_MODEL), cuda_graph=True).graphed
     with pytest.raises(UserError, match="cuda_graph needs a GPU"):
-        hardware.tune_network(network_of("deepfm"), TrainConfig(cuda_graph=True), Ranks(), 1)
+        hardware.tune_network(network_of("deepfm"), TrainConfig(cuda_graph=True, batch_size=1), Ranks(), 1)

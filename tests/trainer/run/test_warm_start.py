@@ -70,10 +70,10 @@ def test_old_ids_keep_their_rows_and_state_and_new_ids_get_their_own(tmp_path, m
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": "fm"}, "model.name was deepfm, not fm"),
-        ({"model": MODEL | {"width": 8}}, "model.width was 4, not 8"),
+        ({"model": "fm"}, "model.name was deepfm and is now fm"),
+        ({"model": MODEL | {"width": 8}}, "model.width was 4 and is now 8"),
         ({"tables__optimizer": "sgd"}, "tables.optimizer was rowwise_adagrad"),
-        ({"features": {"price": "id"}}, "features.price.type was number, not id"),
+        ({"features": {"price": "id"}}, "features.price.type was number and is now id"),
         ({"data__ignore": ["price"]}, 'it reads "price"'),
         ({"data__max_vocabulary": 10}, "Raise data.max_vocabulary"),
     ],

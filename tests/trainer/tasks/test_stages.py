@@ -64,7 +64,7 @@ def test_a_job_that_stops_within_a_stage_resumes_there(tmp_path, clicks):
     for stage, steps in (("gmf", None), ("ncf_mlp", 5)):
         changes = {"out": str(resumed / "stages" / stage), "train.max_steps": steps}
         changes |= dict.fromkeys(["train.lr", "tables.lr", "tables.regularisation"])
-        train(override(open_run(whole / "stages" / stage).config, changes))
+        train(override(open_run(whole / "stages" / stage).config.given, changes))
     finished = {path: path.stat().st_mtime_ns for path in (resumed / "stages/gmf/checkpoints").rglob("*")}
     train(make_config(clicks / "train", resumed, **settings))
     assert finished == {path: path.stat().st_mtime_ns for path in (resumed / "stages/gmf/checkpoints").rglob("*")}
