@@ -82,7 +82,7 @@ def measure(bench: Bench, workload: Workload) -> dict[str, Any]:
 
     stock = bench.stock(workload.stock)
     ms["stock"] = step_ms(bench, stock)
-    losses = {"shardrec": next(engine.train(iter(batches))).losses["loss"].item(), "stock": stock(1).item()}
+    losses = {"shardrec": next(engine.train(iter(batches))).losses["loss"].total.item(), "stock": stock(1).item()}
     if not all(loss < 10 for loss in losses.values()):
         raise FloatingPointError(f"training has diverged: {losses}")
     events = bench.profile().events()  # Last, since the profiler slows every later launch.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from shardrec.models.errors import UserError
-from shardrec.models.inputs import NUMBERS, IdFeature, Inputs, Lookup, Schema, Table, weights_key
+from shardrec.models.inputs import NUMBERS, IdFeature, Inputs, Lookup, Schema, Table, lengths_key, named, weights_key
 from shardrec.models.model import Model
 from shardrec.models.ops.jagged import pool
 
@@ -14,7 +14,7 @@ from shardrec.models.ops.jagged import pool
 @dataclass
 class Fields:
     vectors: Tensor
-    """[batch, fields, width], in the order of `FieldModel.names`."""
+    """[batch, fields, width], in the order of `FieldEncoder.names`."""
     numbers: Tensor
     """[batch, numbers]: scaled numbers and ready-made vectors."""
     weights: Tensor
@@ -24,17 +24,17 @@ class Fields:
 
     @property
     def flat(self) -> Tensor:
-        """[batch, `FieldModel.flat_size`]: the vectors end to end, then the numbers."""
+        """[batch, `FieldEncoder.flat_size`]: the vectors end to end, then the numbers."""
         vectors = self.vectors.flatten(1)
         return torch.cat([vectors, self.numbers], dim=1) if self.numbers.shape[1] else vectors
 
 
-class FieldModel(Model):
-    """Turns features into `Fields`. A subclass adds its layers and a `forward` from `Fields` to logits.
+class FieldEncoder(nn.Module):
+    """Turns the features of one `group` into `Fields`. A model lists its encoders' `lookups`, the examples' first.
 
     An id's row holds its vector and then, if `linear`, its first-order weight, so each feature is looked up once.
     With `wide_crosses`, crossed features have only that weight. With `pool_histories` off, histories are looked up
-    but are not fields: the subclass reads them with `item_rows`.
+    but are not fields: the model reads them with `item_rows`.
     """
 
     def __init__(
@@ -42,50 +42,48 @@ class FieldModel(Model):
         schema: Schema,
         width: int,
         *,
+        group: str = "",
         linear: bool = False,
         wide_crosses: bool = False,
         pool_histories: bool = True,
         scale: float = 0.01,
     ) -> None:
         super().__init__()
-        self.width = width
+        self.width, self.group = width, group
         self.has_linear = linear
         self._row = width + linear
-        wide = [f for f in schema.ids if wide_crosses and f.cross]
-        unread = [f for f in schema.ids if f.history and not pool_histories]
-        fields = [f for f in schema.ids if f not in wide and f not in unread]
+        ids, dense = [f for f in schema.ids if f.group == group], [f for f in schema.dense if f.group == group]
+        wide = [f for f in ids if wide_crosses and f.cross]
+        unread = [f for f in ids if f.history and not pool_histories]
+        fields = [f for f in ids if f not in wide and f not in unread]
 
         # Single ids with ordinary tables of their own kind come first, and are read as one block.
-        listed = {f.table for f in schema.ids if f.pooling}
+        listed = {f.table for f in schema.ids if f.pooling or f.group}
         block = [f for f in fields if f.table not in listed and f.width is None]
         self._block = len(block)
         self._others = [f for f in fields if f not in block]
         self._wide = wide
-        unpooled = {f.table for f in schema.ids if _needs_each_row(f, schema)}
+        unpooled = {f.table for f in schema.ids if f.group or _needs_each_row(f, schema)}
 
-        def table(f: IdFeature) -> Table:
-            if f in wide:
-                return Table(f.table, f.rows, 1, 0)
-            return Table(f.table, f.rows, f.width or self._row, f.width or width, scale)
+        def lookup(f: IdFeature) -> Lookup:
+            sizes = (1, 0) if f in wide else (f.width or self._row, f.width or width, scale)
+            pooled = f.table not in unpooled
+            return Lookup(f.name, Table(f.table, f.rows, *sizes), pooled, bag=pooled and bool(f.pooling))
 
-        self.lookups = [Lookup(f.name, table(f), f.table not in unpooled) for f in block + self._others + wide + unread]
-        self.paddable = frozenset(f.name for f in schema.ids if f.pooling and f.table in unpooled)
-        self._columns: dict[str, slice] = {}
-        start = 0
-        for lookup in self.lookups:
-            if lookup.pooled:
-                self._columns[lookup.feature] = slice(start, start + lookup.table.width)
-                start += lookup.table.stored_width
+        self.lookups = sorted(map(lookup, block + self._others + wide + unread), key=lambda each: not each.pooled)
+        self.paddable = frozenset(f.name for f in ids if f.pooling and f.table in unpooled)
+        self._places = {each.feature: place for place, each in enumerate(self.lookups)}
+        self._widths = {each.feature: each.table.stored_width for each in self.lookups[self._block :] if each.pooled}
 
         resized = [f for f in fields + unread if f.width is not None]
         self._projection_of = {f.name: i for i, f in enumerate(resized)}
         self.projections = nn.ModuleList(nn.Linear(f.width or 0, self._row, bias=False) for f in resized)
 
         # Field numbers come last in the numbers, and last among the fields.
-        number_fields = [f.name for f in schema.dense if f.as_field]
+        number_fields = [f.name for f in dense if f.as_field]
         self.names = [f.name for f in block + self._others] + number_fields
         self.num_fields = len(self.names)
-        self.num_numbers = sum(f.size for f in schema.dense if not f.as_field)
+        self.num_numbers = sum(f.size for f in dense if not f.as_field)
         self.flat_size = self.num_fields * width + self.num_numbers
         self.number_rows = nn.Parameter(scale * torch.randn(len(number_fields), self._row)) if number_fields else None
         self.number_weights = nn.Parameter(torch.zeros(self.num_numbers)) if linear and self.num_numbers else None
@@ -98,11 +96,13 @@ class FieldModel(Model):
             )
 
     def read(self, inputs: Inputs) -> Fields:
-        batch = inputs.pooled.shape[0]
-        numbers = inputs.dense.get(NUMBERS, inputs.pooled.new_zeros(batch, 0))
-        stored = self.lookups[0].table.stored_width if self._block else self._row
-        block = inputs.pooled if self._block == len(self._columns) else inputs.pooled[:, : self._block * stored]
-        parts = [self._project(f.name, self._combine(f, inputs))[:, None] for f in self._others]
+        numbers = inputs.dense.get(named(NUMBERS, self.group), inputs.pooled.new_zeros(inputs.pooled.shape[0], 0))
+        batch, stored = numbers.shape[0], self.lookups[0].table.stored_width if self._block else self._row
+        block, sums = numbers[:, :0] if self.group else inputs.pooled, []
+        if self._widths:  # Slices would each get a gradient as large as the whole.
+            block, *sums = block.split([self._block * stored, *self._widths.values()], dim=1)
+        found = inputs.rows | dict(zip(self._widths, sums))
+        parts = [self._project(f.name, self._combine(f, found[f.name], inputs))[:, None] for f in self._others]
         if self.number_rows is not None:
             parts.append(numbers[:, self.num_numbers :, None] * self.number_rows)
             numbers = numbers[:, : self.num_numbers]
@@ -118,7 +118,7 @@ class FieldModel(Model):
         if self.number_weights is not None:
             linear = linear + (numbers * self.number_weights).sum(dim=1)
         for feature in self._wide:
-            linear = linear + self._combine(feature, inputs)[:, 0]
+            linear = linear + self._combine(feature, found[feature.name], inputs)[:, 0]
         return Fields(vectors.contiguous(), numbers, weights, linear)
 
     def item_rows(self, feature: str, inputs: Inputs) -> Tensor:
@@ -131,18 +131,21 @@ class FieldModel(Model):
         projection = self.projections[self._projection_of[feature]]
         return projection(rows[:, : projection.in_features]).to(rows.dtype)
 
-    def _combine(self, feature: IdFeature, inputs: Inputs) -> Tensor:
-        """[batch, at least the table's width]: one row for each example."""
-        if feature.name in self._columns:
-            total = inputs.pooled[:, self._columns[feature.name]]
-            if feature.pooling == "mean":
-                return total / self.lengths(inputs, feature.name).clamp(min=1)[:, None]
-            return total
-        rows = inputs.rows[feature.name]
-        if feature.pooling is None:
+    def _combine(self, feature: IdFeature, rows: Tensor, inputs: Inputs) -> Tensor:
+        """[batch, at least the table's width]: one row for each example, from what its lookup found."""
+        name, summed = feature.name, feature.name in self._widths
+        if feature.pooling is None or (summed and feature.pooling == "sum"):
             return rows
-        weights = inputs.dense[weights_key(feature.name)] if feature.weighted else None
-        return pool(rows, self.lengths(inputs, feature.name), feature.pooling, weights, inputs.padded)
+        assert inputs.lengths is not None
+        lengths = inputs.dense[lengths_key(name)] if self.group else inputs.lengths[self._places[name]]
+        if summed:
+            return rows / lengths.clamp(min=1)[:, None]
+        weights = inputs.dense[weights_key(name)] if feature.weighted else None
+        return pool(rows, lengths, feature.pooling, weights, inputs.padded)
+
+
+class FieldModel(FieldEncoder, Model):
+    """A model that is its own encoder. A subclass adds its layers, and a `forward` from `Fields` to logits."""
 
 
 def _needs_each_row(feature: IdFeature, schema: Schema) -> bool:

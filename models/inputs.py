@@ -23,6 +23,16 @@ def weights_key(feature: str) -> str:
     return f"@weights:{feature}"
 
 
+def lengths_key(feature: str) -> str:
+    """The key of how many ids each member of a group has in a list feature."""
+    return f"@lengths:{feature}"
+
+
+def named(key: str, name: str) -> str:
+    """The key of a head's LABEL, or of a group's NUMBERS. A sole head and the examples' own group have no name."""
+    return f"{key}:{name}" if name else key
+
+
 @dataclass(frozen=True)
 class IdFeature:
     name: str
@@ -37,6 +47,8 @@ class IdFeature:
     width: int | None = None
     """The table's own width, where it is not the model's."""
     cross: bool = False
+    group: str = ""
+    """What the feature describes, if not the examples: candidate items, say, of which a step may hold any number."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,7 @@ class DenseFeature:
     name: str
     size: int = 1
     as_field: bool = False
+    group: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,8 @@ class Schema:
     dense: tuple[DenseFeature, ...] = ()
     regularised: bool = False
     """The regulariser needs each id's own row, so bags cannot be pooled by the lookup."""
+    heads: tuple[str, ...] = ()
+    """Where there are several, their names. The model's output then has a column for each."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +102,8 @@ class Lookup:
     table: Table
     pooled: bool = True
     """Whether each example gets the sum of its ids' rows, or every row."""
+    bag: bool = False
+    """Whether the sum is of any number of ids, and not of exactly one."""
 
 
 @dataclass
@@ -100,5 +117,7 @@ class Inputs:
     lengths: Tensor | None = None
     """[lookups, batch]: how many ids each example has, for the lookups in the model's order."""
     dense: dict[str, Tensor] = field(default_factory=dict)
+    """Numbers, weights and each head's labels. A named group has a row of numbers for each member, if only an empty
+    one, and its ids are all unpooled."""
     padded: bool = False
     """Whether the rows and weights of the model's `paddable` lookups may go on past the last example, as zeros."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import Inputs, Lookup, Table
+from shardrec.models.ops.segments import Segments
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Output:
     """What `forward` returns when it has more to give than its logits or vectors."""
 
     value: Tensor
+    """With several heads, a column for each."""
     losses: dict[str, Tensor] = field(default_factory=dict)
     """Auxiliary losses by name, already multiplied by their strength: [batch], [batch, 1] or the batch's mean."""
     heads: dict[str, Tensor] = field(default_factory=dict)
@@ -21,6 +23,8 @@ class Output:
     head_strength: float = 1.0
     details: dict[str, Tensor] = field(default_factory=dict)
     """Anything else that prediction may report, such as attention weights."""
+    positions: Segments | None = None
+    """Given where `value` has a row for each position of the examples' histories, and not for each example."""
 
 
 class Model(nn.Module):
@@ -29,6 +33,7 @@ class Model(nn.Module):
     family = "ranking"
     """A user's class may name another of `catalog.FAMILIES`, whose task then feeds and judges it."""
     lookups: list[Lookup]
+    """The pooled ones first."""
     paddable: frozenset[str] = frozenset()
     """The lists whose rows the model can take with `Inputs.padded`."""
 

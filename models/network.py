@@ -1,12 +1,13 @@
 """Everything dense in a step: from looked-up rows to the loss."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from shardrec.models.errors import UserError
+from shardrec.models.heads import Head, Loss
 from shardrec.models.inputs import WEIGHT, Inputs, weights_key
 from shardrec.models.model import Model, Output
 from shardrec.models.objectives import Objective
@@ -18,23 +19,27 @@ from shardrec.models.regulariser import Regulariser
 class Result:
     """What a step leaves for the loop, detached."""
 
-    losses: dict[str, Tensor] = field(default_factory=dict)
-    """In training: this rank's part of "loss" and of each auxiliary loss."""
+    losses: dict[str, Loss] = field(default_factory=dict)
+    """In training: this rank's part of "loss", of "NAME/loss" for each of several heads, and of each auxiliary one."""
     predictions: Tensor | None = None
     details: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Network(nn.Module):
-    """A model with its objective and regulariser. Training may be compiled and use bf16; inference is eager fp32."""
+    """A model with its heads and regulariser. Training may be compiled and use bf16; inference is eager fp32."""
 
     trainable_columns: Tensor | None
 
     def __init__(
-        self, model: Model, objective: Objective, regulariser: Regulariser | None = None, frozen: Collection[str] = ()
+        self,
+        model: Model,
+        heads: Objective | Sequence[Head],
+        regulariser: Regulariser | None = None,
+        frozen: Collection[str] = (),
     ) -> None:
         super().__init__()
         self.model = model
-        self.objective = objective
+        self.heads = [Head(heads)] if isinstance(heads, Objective) else list(heads)
         self.regulariser = regulariser
         self.zero_collision: set[str] = set()
         """The features' tables whose ids are 62-bit keys, to which the back end gives rows as they arrive."""
@@ -45,12 +50,17 @@ class Network(nn.Module):
         self.bf16 = False
         self.graphed = False
         """Whether a back end may replay training steps as a CUDA graph, without running their Python again."""
-        self._compiled: Callable[..., tuple[Tensor, dict[str, Tensor]]] | None = None
+        self._compiled: Callable[..., tuple[Tensor, dict[str, Loss]]] | None = None
         self._compiled_batch = 1
         self._frozen_features = {lookup.feature for lookup in model.lookups if lookup.table.name in frozen}
         pooled = [lookup.table for lookup in model.lookups if lookup.pooled]
         trainable = [table.name not in frozen for table in pooled for _ in range(table.stored_width)]
         self.register_buffer("trainable_columns", None if all(trainable) else torch.tensor(trainable), persistent=False)
+
+    @property
+    def objective(self) -> Objective:
+        (head,) = self.heads
+        return head.objective
 
     @property
     def compiled(self) -> bool:
@@ -66,7 +76,8 @@ class Network(nn.Module):
         batch = inputs.pooled.shape[0]
         if not self.training:
             output = self._run(inputs)
-            predictions = self.objective.predict(output.value)
+            each = [head.objective.predict(value) for head, value in self._by_head(output.value)]
+            predictions = torch.stack(each, dim=1) if len(each) > 1 else each[0]
             return predictions.new_zeros(1), Result(predictions=predictions, details=output.details)
         weights = inputs.dense.get(WEIGHT)
         if weights is None:
@@ -80,27 +91,46 @@ class Network(nn.Module):
         total, losses = (compiled or self._losses)(inputs, ids, shares)
         return total, Result(losses)
 
-    def _losses(self, inputs: Inputs, ids: Tensor, shares: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def _losses(self, inputs: Inputs, ids: Tensor, shares: Tensor) -> tuple[Tensor, dict[str, Loss]]:
         inputs = self._freeze(inputs)
         if self.regulariser is not None:
             inputs = self.regulariser(inputs, ids, shares)
         with autocast(shares, self.bf16):
             output = self._run(inputs)
-        each = {"loss": self.objective.loss(output.value.float(), inputs.dense), **output.losses}
+        of_rows = shares if output.positions is None else output.positions.spread_real(shares)
+        of_heads = self._head_losses(output.value, inputs, of_rows)
+        trained = {"loss": self._joint(of_heads, of_rows)}
+        trained |= {name: Loss.of(each, shares) for name, each in output.losses.items()}
         for name, logits in output.heads.items():
-            each[name] = output.head_strength * self.objective.loss(logits.float(), inputs.dense)
-        losses = torch.stack([(loss * shares).sum() for loss in each.values()])
-        return losses.sum(dim=0, keepdim=True), dict(zip(each, losses.detach().unbind()))
+            total, weight = self._joint(self._head_losses(logits, inputs, of_rows), of_rows)
+            trained[name] = Loss(output.head_strength * total, weight)
+        logged = trained | of_heads if len(of_heads) > 1 else trained
+        total = torch.stack([loss.total for loss in trained.values()]).sum(dim=0, keepdim=True)
+        return total, {name: Loss(loss.total.detach(), loss.weight) for name, loss in logged.items()}
+
+    def _by_head(self, value: Tensor) -> list[tuple[Head, Tensor]]:
+        return list(zip(self.heads, value.unbind(dim=1) if len(self.heads) > 1 else [value]))
+
+    def _head_losses(self, value: Tensor, inputs: Inputs, shares: Tensor) -> dict[str, Loss]:
+        return {f"{head.name}/loss": head.loss(own, inputs.dense, shares) for head, own in self._by_head(value)}
+
+    def _joint(self, losses: dict[str, Loss], shares: Tensor) -> Loss:
+        first, *others = each = list(losses.values())
+        if not others:
+            return first
+        return Loss(torch.stack([head.weight * loss.total for head, loss in zip(self.heads, each)]).sum(), shares.sum())
 
     def _run(self, inputs: Inputs) -> Output:
         """The model's output, in shapes that cannot broadcast against the labels and the weights."""
         output, batch, model = self.model.run(inputs), inputs.pooled.shape[0], type(self.model).__name__
+        rows = batch if output.positions is None else output.positions.owner.shape[0]
+        wanted = (rows, len(self.heads)) if len(self.heads) > 1 else (rows,)
 
         def logits(what: str, found: Tensor) -> Tensor:
-            if self.objective.scalar and found.shape != (batch,) and not (batch == 1 and found.shape == ()):
+            if self.heads[0].objective.scalar and (found.shape or (1,)) != wanted:
                 raise UserError(
-                    f"{model}.forward: the shape of {what} is {list(found.shape)}, and must be [{batch}], one number "
-                    "for each example. Take a last dimension of 1 away with .squeeze(1)."
+                    f"{model}.forward: the shape of {what} is {list(found.shape)}, and must be {list(wanted)}, one "
+                    "number for each example and head. Take a last dimension of 1 away with .squeeze(1)."
                 )
             return found if found.ndim else found[None]
 

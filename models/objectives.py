@@ -18,7 +18,7 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, value: Tensor, dense: dict[str, Tensor]) -> Tensor:
-        """[batch]: each example's loss."""
+        """The loss of each example, or of each position."""
 
     def predict(self, value: Tensor) -> Tensor:
         """The model's output as metrics take it."""

@@ -1,12 +1,13 @@
 """One rank's part of a step, as both back ends take it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from shardrec.models.inputs import Lookup
+from shardrec.models.inputs import Inputs, Lookup
+from shardrec.models.ops.jagged import pool
 
 
 def id_order(lookups: Sequence[Lookup]) -> list[Lookup]:
@@ -40,8 +41,26 @@ class Batch:
         return replace(self, ids=ids, lengths=lengths, dense=dense)
 
 
-def model_order(lookups: Sequence[Lookup]) -> list[int] | None:
-    """Where each of the model's lookups stands in `id_order`, or None if the two orders are one."""
-    features = [lookup.feature for lookup in id_order(lookups)]
-    order = [features.index(lookup.feature) for lookup in lookups]
-    return None if order == sorted(order) else order
+def inputs_of(
+    lookups: Sequence[Lookup],
+    found: Mapping[str, Tensor],
+    lengths: Tensor,
+    dense: dict[str, Tensor],
+    pooled: Tensor | None = None,
+) -> Inputs:
+    """`found` holds the rows of each lookup's ids. Where a kernel gave `pooled`, only the others' are needed."""
+    if pooled is None:
+        sums = [
+            pool(found[lookup.feature], lengths[place], "sum") if lookup.bag else found[lookup.feature]
+            for place, lookup in enumerate(lookups)
+            if lookup.pooled
+        ]
+        pooled = torch.cat(sums, dim=1) if sums else torch.zeros(lengths.shape[1], 0, device=lengths.device)
+    rows = {lookup.feature: found[lookup.feature] for lookup in lookups if not lookup.pooled}
+    return Inputs(pooled, rows, lengths, dense)
+
+
+def look_up(lookups: Sequence[Lookup], batch: Batch, rows_of: Callable[[str, Tensor], Tensor]) -> Inputs:
+    """A model's inputs, where `rows_of(table, ids)` gives the ids' rows."""
+    found = {each.feature: rows_of(each.table.name, ids) for each, ids in zip(lookups, batch.ids.split(batch.totals))}
+    return inputs_of(lookups, found, batch.lengths, batch.dense)

@@ -27,9 +27,9 @@ from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.streamable import Pipelineable
 
-from shardrec.models.inputs import Inputs, Lookup, Table
+from shardrec.models.inputs import Lookup, Table
 from shardrec.models.network import Network, Result
-from shardrec.sharding.batch import Batch, id_order, model_order
+from shardrec.sharding.batch import Batch, id_order, inputs_of
 from shardrec.sharding.dense import DenseStep
 from shardrec.sharding.shards import WEIGHTS, Shard
 from shardrec.sharding.zero_collision import IdMap
@@ -160,8 +160,6 @@ class ShardableModel(Collections):
 class _Dense(nn.Module):
     """One child holds all the dense work, so that the pipeline's tracer takes it whole and never looks inside."""
 
-    order: Tensor | None
-
     def __init__(self, network: Network, kinds: list[tuple[bool, bool]]) -> None:
         super().__init__()
         self.network, self.step, self.kinds = network, DenseStep(network), kinds
@@ -172,8 +170,6 @@ class _Dense(nn.Module):
         runs = groupby((lookup.table for lookup in lookups if lookup.pooled), lambda t: t.stored_width == 1)
         self.runs = [(single, sum(table.kernel_width for table in tables)) for single, tables in runs]
         """The pooled columns, in runs that hold only padded single values, or none."""
-        order = model_order(lookups)
-        self.register_buffer("order", torch.tensor(order) if order else None, persistent=False)
 
     def forward(self, batch: KeyedBatch, found: list[Any]) -> tuple[Tensor, Result]:
         features = batch.features
@@ -212,7 +208,5 @@ class _Dense(nn.Module):
             pooled = torch.cat([part[:, ::4] if single else part for part, (single, _) in zip(parts, self.runs)], dim=1)
         if examples not in (None, lengths.shape[1]):
             pooled, lengths = pooled[:examples], lengths[:, :examples]
-        rows = {key: rows[key][:, :1] if self.widths[key] == 1 else rows[key] for key in self.keys if key in rows}
-        return self.step(
-            Inputs(pooled, rows, lengths if self.order is None else lengths[self.order], dense), ids, scale
-        )
+        rows = {key: found[:, :1] if self.widths[key] == 1 else found for key, found in rows.items()}
+        return self.step(inputs_of(self.network.model.lookups, rows, lengths, dense, pooled), ids, scale)

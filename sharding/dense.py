@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardrec.models.heads import Loss
 from shardrec.models.inputs import Inputs
 from shardrec.models.model import is_built_in
 from shardrec.models.network import Network, Result
@@ -21,7 +22,7 @@ _MOST_COPIED_BYTES = 256 << 20
 """A graph reads its own copy of the looked-up rows. Beyond this size the GPU, not the host, sets the pace."""
 
 Gradients = tuple[list[str], Tensor, list[Tensor | None]]
-"""The losses' names, their sum followed by each, and the gradient of each of `looked_up`."""
+"""The losses' names, their [total, weight], and the gradient of each of `looked_up`."""
 
 
 class DenseStep:
@@ -62,7 +63,9 @@ class DenseStep:
             self.replays += self.graph.captured is not None
         else:
             names, losses, grads = _gradients(network, inputs, ids, scale)
-        return _KnownGradients.apply(losses[:1], grads, *found), Result(dict(zip(names, losses[1:].unbind())))
+        values = losses.flatten().unbind()
+        result = Result(dict(zip(names, map(Loss, values[::2], values[1::2]))))
+        return _KnownGradients.apply(losses[0, :1], grads, *found), result
 
 
 def _gradients(network: Network, inputs: Inputs, ids: Tensor, scale: float | Tensor | None) -> Gradients:
@@ -70,7 +73,8 @@ def _gradients(network: Network, inputs: Inputs, ids: Tensor, scale: float | Ten
     pooled, *rows = leaves = [found.detach().requires_grad_() for found in looked_up(inputs)]
     total, result = network(replace(inputs, pooled=pooled, rows=dict(zip(inputs.rows, rows))), ids, scale)
     total.backward()
-    return list(result.losses), torch.stack([total.detach()[0], *result.losses.values()]), [x.grad for x in leaves]
+    losses = torch.stack([part for loss in result.losses.values() for part in loss]).view(-1, 2)
+    return list(result.losses), losses, [leaf.grad for leaf in leaves]
 
 
 class _Graph:

@@ -3,13 +3,13 @@
 import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 
 import torch
 
+from shardrec.models.heads import Loss
 from shardrec.sharding.batch import Batch
 from shardrec.sharding.engine import Engine
 from shardrec.trainer.data.batches import Step, steps
@@ -52,8 +52,6 @@ class Loop:
         self.config, self.ranks = task.resolved, task.ranks
         self.source, self.sampler = task.source(), task.sampler()
         self.row_weight = task.row_weight()
-        self.weights_ahead: deque[float] = deque()
-        """This rank's part of the weight of each step that has been read but not recorded. An average step's is 1."""
         self.total = total_steps(task)
         self.steps_per_epoch = -(-self.source.rows // self.config.train.batch_size)
         self.preemption, self.stopping = Preemption(), False
@@ -130,27 +128,25 @@ class Loop:
         else:
             torch.default_generator.manual_seed(seed)
 
-    def record(self, losses: dict[str, torch.Tensor]) -> None:
+    def record(self, losses: dict[str, Loss]) -> None:
         """Leaves the losses on the device: reading them would wait for it."""
         self.losses.append(losses)
-        self.weights.append(self.weights_ahead.popleft())
         self.rows += self.partition.step_rows(self.progress.step - self.partition_start)
         self.progress.step += 1
 
     def tick(self) -> bool:
         """The ranks meet: they share their losses, and agree on when to meet again, to stop, and whether to save."""
         progress, count, names = self.progress, len(self.losses), list(self.losses[0])
-        mine = torch.stack([step[name] for step in self.losses for name in names]).view(count, -1).cpu().double()
-        mine = torch.column_stack([mine.new_tensor(self.weights), mine])
+        mine = torch.stack([part for step in self.losses for name in names for part in step[name]]).cpu().double()
         now, busy = time.monotonic(), bool(self.checkpoints and self.checkpoints.busy())
         overdue = (
             not self.config.checkpoint.every_steps and now - self.saved_at > 60 * self.config.checkpoint.every_minutes
         )
         state = [now - self.clock, self.waiting, overdue, busy, self.preemption.requested]
-        shared = self.ranks.sum(torch.cat([mine.new_tensor(state), mine.flatten()])) / self.ranks.size
+        shared = self.ranks.sum(torch.cat([mine.new_tensor(state), mine])) / self.ranks.size
         seconds, waiting, overdue, writing, stop = shared[: len(state)].tolist()
-        weights, losses = shared[len(state) :].view_as(mine).tensor_split([1], dim=1)
-        means = (losses.sum(0) / (weights.sum().item() or 1)).tolist()
+        losses, weights = shared[len(state) :].view(count, len(names), 2).unbind(dim=2)
+        means = [total / (weight or 1) for total, weight in zip(losses.sum(0).tolist(), weights.sum(0).tolist())]
         if not all(map(math.isfinite, means)):
             raise Diverged(
                 f"the loss is no longer finite at step {progress.step:,}. The last checkpoint is untouched. "
@@ -238,8 +234,7 @@ class Loop:
 
     def _restart_clock(self) -> None:
         self.clock, self.waiting, self.rows = time.monotonic(), 0.0, 0
-        self.losses: list[dict[str, torch.Tensor]] = []
-        self.weights: list[float] = []
+        self.losses: list[dict[str, Loss]] = []
 
     def _timed(self, coming: Iterator[Step]) -> Iterator[Batch]:
         while True:
@@ -248,5 +243,4 @@ class Loop:
             self.waiting += time.monotonic() - start
             if step is None:
                 return
-            self.weights_ahead.append(step.weight * (step.batch.scale or 0))
             yield step.batch

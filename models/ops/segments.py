@@ -34,6 +34,11 @@ class Segments:
             return rows.float().index_select(0, self.owner).to(rows.dtype)  # So that the gradient adds up in fp32.
         return _Spread.apply(rows, self)
 
+    def spread_real(self, values: Tensor) -> Tensor:
+        """[batch] -> [items]: each item gets its example's value, and the padding zero."""
+        spread = values.index_select(0, self.owner)
+        return spread if self.real is None else torch.where(self.real, spread, 0)
+
     def sum(self, values: Tensor, weights: Tensor) -> Tensor:
         """[items, width], [items] -> [batch, width]. An empty history gives zero."""
         if torch.compiler.is_compiling() or self.real is not None:

@@ -2,16 +2,11 @@
 
 from torch import Tensor, nn
 
-from shardrec.models.inputs import NUMBERS, Inputs, Lookup, Schema, Table, weights_key
+from shardrec.models.inputs import NUMBERS, Inputs, Lookup, Schema, Table, lengths_key, weights_key
 from shardrec.models.ops.jagged import pool
 
 WARM = "@warm"
 """[items]: whether training reaches each item. The row of any other holds nothing but its starting values."""
-
-
-def lengths_key(feature: str) -> str:
-    """The key in `Inputs.dense` of how many ids each item has in a list feature."""
-    return f"@lengths:{feature}"
 
 
 class Sides(nn.Module):

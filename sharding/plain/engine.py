@@ -1,36 +1,20 @@
 """The plain back end: whole tables in one process, in torch alone. It is the reference for the sharded one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from shardrec.models.inputs import Inputs, Lookup, Table
+from shardrec.models.inputs import Inputs, Table
 from shardrec.models.network import Network, Result
-from shardrec.models.ops.jagged import pool
-from shardrec.sharding.batch import Batch, id_order, model_order
+from shardrec.sharding.batch import Batch, inputs_of, look_up
 from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.plain.stack import Stack
 from shardrec.sharding.shards import WEIGHTS, Shard
-
-
-def look_up(lookups: Sequence[Lookup], batch: Batch, rows_of: Callable[[str, Tensor], Tensor]) -> Inputs:
-    """A model's inputs, where `rows_of(table, ids)` gives the ids' rows."""
-    pooled = [torch.zeros(batch.examples, 0, device=batch.lengths.device)]
-    rows = {}
-    single = (batch.lengths == 1).all(dim=1).tolist()
-    for lookup, ids, lengths, one_each in zip(id_order(lookups), batch.ids.split(batch.totals), batch.lengths, single):
-        found = rows_of(lookup.table.name, ids)
-        if lookup.pooled:
-            pooled.append(found if one_each else pool(found, lengths, "sum"))
-        else:
-            rows[lookup.feature] = found
-    order = model_order(lookups)
-    return Inputs(torch.cat(pooled, dim=1), rows, batch.lengths[order] if order else batch.lengths, batch.dense)
 
 
 class PlainEngine(Engine):
@@ -67,7 +51,7 @@ class PlainEngine(Engine):
         lookups = network.model.lookups
         self._starts: Tensor | None = None
         """[lookups, 1]: where each one's table starts, if a single read can serve them all."""
-        if len(self.stacks) == 1 and not self.folded and all(lookup.pooled for lookup in lookups):
+        if len(self.stacks) == 1 and not self.folded and all(lookup.pooled and not lookup.bag for lookup in lookups):
             starts = [[self.stacks[0].starts[lookup.table.name]] for lookup in lookups]
             self._starts = torch.tensor(starts, device=ranks.device)
 
@@ -110,22 +94,21 @@ class PlainEngine(Engine):
         self.steps = steps
 
     def _forward(self, batch: Batch) -> tuple[Tensor, Result]:
-        single = bool((batch.lengths.numpy() == 1).all())
         batch = batch.to(self.ranks.device)
         with record_function("[lookup]"):
-            inputs = self._look_up(batch, single)
+            inputs = self._look_up(batch)
         return self.dense_step(inputs, batch.ids, batch.scale)
 
-    def _look_up(self, batch: Batch, single: bool) -> Inputs:
+    def _look_up(self, batch: Batch) -> Inputs:
         self._reads = []
-        if self._starts is None or not single:
+        if self._starts is None:
             return look_up(self.network.model.lookups, batch, self._rows)
         ids = batch.ids.view_as(batch.lengths)
         for lookup, highest in zip(self.network.model.lookups, ids.amax(dim=1).tolist()):
             self._require_row(lookup.table.name, highest)
         found = self._read(self.stacks[0], (ids + self._starts).flatten())
         pooled = found.view(*batch.lengths.shape, -1).transpose(0, 1).flatten(1).contiguous()
-        return Inputs(pooled, {}, batch.lengths, batch.dense)
+        return inputs_of(self.network.model.lookups, {}, batch.lengths, batch.dense, pooled)
 
     def _rows(self, table: str, ids: Tensor) -> Tensor:
         stack, ids = self._stack_of[table], ids.long() % self.folded[table] if table in self.folded else ids.long()

@@ -9,9 +9,8 @@ import torch
 
 from shardrec.models import catalog
 from shardrec.models.inputs import Inputs
-from shardrec.sharding.batch import id_order
+from shardrec.sharding.batch import id_order, look_up
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.sharding.plain.engine import look_up
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.train import fitted_task
 from tests.support.elsewhere import DEVICE, Elsewhere

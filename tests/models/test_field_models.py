@@ -231,8 +231,8 @@ def test_non_logs_each_auxiliary_loss_at_its_strength():
         model, _ = build("non", {"fusion": [5], "auxiliary": strength})
         total, result = Network(model, Binary())(random_inputs(model, 8), torch.zeros(0))
         assert list(result.losses) == ["loss", "dnn_1", "dnn_2", "fusion_1"]
-        assert_close(total[0], sum(result.losses.values()))
-        losses.append(torch.stack(list(result.losses.values())))
+        assert_close(total[0], sum(loss.total for loss in result.losses.values()))
+        losses.append(torch.stack([loss.total for loss in result.losses.values()]))
     assert_close(losses[1], losses[0] * torch.tensor([1, 3, 3, 3]))
 
 

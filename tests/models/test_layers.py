@@ -9,8 +9,7 @@ from shardrec.models.objectives import Binary
 from shardrec.models.ops import linear
 from shardrec.models.options import FieldOptions
 from shardrec.models.regulariser import Regulariser
-from shardrec.sharding.batch import Batch
-from shardrec.sharding.plain.engine import look_up
+from shardrec.sharding.batch import Batch, look_up
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])

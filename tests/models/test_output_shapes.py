@@ -32,7 +32,8 @@ def run(give, objective=None, training=True, batch=3):
     [(lambda x: x, 14 / 6), (lambda x: x[:, None], 14 / 6), (lambda x: x.mean(), 2), (lambda x: 0, 0)],
 )
 def test_an_auxiliary_loss_is_a_weighted_mean_over_the_examples(shaped, expected):
-    assert run(lambda x: Output(x, losses={"extra": shaped(x)})).losses["extra"].item() == pytest.approx(expected)
+    loss = run(lambda x: Output(x, losses={"extra": shaped(x)})).losses["extra"]
+    assert (loss.total.item(), loss.weight.item()) == pytest.approx((expected, 1))
 
 
 @pytest.mark.parametrize("objective", [Binary(), SquaredError()])

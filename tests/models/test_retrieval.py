@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from shardrec.models import catalog
-from shardrec.models.inputs import NUMBERS, DenseFeature, IdFeature, Inputs, Schema
+from shardrec.models.inputs import NUMBERS, DenseFeature, IdFeature, Inputs, Schema, lengths_key
 from shardrec.models.retrieval import objectives, pinsage
-from shardrec.models.retrieval.sides import WARM, lengths_key
+from shardrec.models.retrieval.sides import WARM
 from shardrec.models.retrieval.youtube_dnn import AGE
 
 WIDTH = 6

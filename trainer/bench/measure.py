@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from shardrec.sharding.batch import Batch
+from shardrec.models.heads import Loss
+from shardrec.sharding.batch import Batch, look_up
 from shardrec.sharding.distributed.ranks import join
-from shardrec.sharding.plain.engine import look_up
 from shardrec.sharding.sharded.fbgemm import fbgemm_fault, require_fbgemm
 from shardrec.trainer.bench import phases
 from shardrec.trainer.config.loading import override
@@ -45,7 +45,7 @@ class _TimedLoop(Loop):
 
     ends: list[float]
 
-    def record(self, losses: dict[str, torch.Tensor]) -> None:
+    def record(self, losses: dict[str, Loss]) -> None:
         super().record(losses)
         self.ends.append(time.perf_counter())
 

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from shardrec.models.errors import UserError
-from shardrec.models.inputs import NUMBERS, Inputs, weights_key
+from shardrec.models.inputs import NUMBERS, weights_key
 from shardrec.models.model import Model
-from shardrec.models.ops.jagged import pool
+from shardrec.sharding.batch import inputs_of
 from shardrec.trainer.export.description import Description
 from shardrec.trainer.export.onnx_graph import OPSET, owners
 from shardrec.trainer.export.onnx_recurrence import expand_stand_ins, use_stand_ins
@@ -51,21 +51,11 @@ class Dense(nn.Module):
     def forward(self, tensors: list[Tensor]) -> Tensor:
         given = dict(zip(self.keys, tensors))
         batch = next(tensor for key, tensor in given.items() if self.list_of(key) is None).shape[0]
-        pooled, rows, lengths = [], {}, []
-        for lookup in self.model.lookups:
-            found, listed = given["rows", lookup.feature], lookup.feature in self.lists
-            lengths.append(given["lengths", lookup.feature] if listed else torch.ones(batch, dtype=torch.int64))
-            if lookup.pooled:
-                pooled.append(pool(found, lengths[-1], "sum") if listed else found)
-            else:
-                rows[lookup.feature] = found
-        inputs = Inputs(
-            torch.cat(pooled, dim=1) if pooled else torch.zeros(batch, 0),
-            rows,
-            torch.stack(lengths).int() if lengths else None,
-            {name: tensor for (kind, name), tensor in given.items() if kind == "dense"},
-        )
-        return self.link(self.model.run(inputs).value)
+        lookups, ones = self.model.lookups, torch.ones(batch, dtype=torch.int64)
+        each = [given.get(("lengths", lookup.feature), ones) for lookup in lookups]
+        lengths = torch.stack(each).int() if each else ones.expand(0, batch)
+        rows, dense = ({name: x for (of, name), x in given.items() if of == kind} for kind in ("rows", "dense"))
+        return self.link(self.model.run(inputs_of(lookups, rows, lengths, dense)).value)
 
     def list_of(self, key: Key) -> str | None:
         """The list or history that has an item for each of the tensor's rows, or None if the batch has an example."""

@@ -14,8 +14,7 @@ from torch import Tensor
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import Inputs
 from shardrec.models.model import Model
-from shardrec.sharding.batch import Batch, id_order
-from shardrec.sharding.plain.engine import look_up
+from shardrec.sharding.batch import Batch, id_order, inputs_of, look_up
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.prefetch import prefetch
@@ -58,8 +57,7 @@ class Scorer:
         self.columns = self.features.columns()
         """The columns that `score` reads."""
         self._order = [lookup.feature for lookup in id_order(self.model.lookups)]
-        single = {feature.name for feature in self.description.inputs.ids if not feature.pooling}
-        simple = all(lookup.pooled and lookup.feature in single for lookup in self.model.lookups)
+        simple = all(lookup.pooled and not lookup.bag for lookup in self.model.lookups)
         self._gather = self.tables.side_by_side([each.table.name for each in self.model.lookups]) if simple else None
         self._id_columns = _columns_of_ids(self.features)
         self._checked = False
@@ -108,7 +106,7 @@ class Scorer:
         if self._gather is None:
             return look_up(self.model.lookups, batch, lambda table, ids: self.tables.rows(table, ids).to(self.device))
         pooled = self._gather(batch.ids.view(batch.lengths.shape)).to(self.device)
-        return Inputs(pooled, {}, batch.lengths, batch.dense)
+        return inputs_of(self.model.lookups, {}, batch.lengths, batch.dense, pooled)
 
 
 def blank_rows(features: Features, count: int = 1) -> Rows:

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.models.errors import UserError
-from shardrec.models.inputs import RESERVED_ROWS
-from shardrec.models.retrieval.sides import lengths_key
+from shardrec.models.inputs import RESERVED_ROWS, lengths_key
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource

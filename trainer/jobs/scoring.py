@@ -8,9 +8,8 @@ from torch import Tensor
 
 from shardrec.models.errors import UserError
 from shardrec.models.model import Model
-from shardrec.sharding.batch import id_order
+from shardrec.sharding.batch import id_order, look_up
 from shardrec.sharding.distributed.ranks import Ranks, join
-from shardrec.sharding.plain.engine import look_up
 from shardrec.trainer.build import load_run
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.files import Dataset

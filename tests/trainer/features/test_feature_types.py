@@ -12,9 +12,8 @@ from shardrec.models.errors import UserError
 from shardrec.models.fields import FieldModel
 from shardrec.models.model import Output
 from shardrec.models.options import FieldOptions
-from shardrec.sharding.batch import id_order
+from shardrec.sharding.batch import id_order, look_up
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.sharding.plain.engine import look_up
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.train import fitted_task
 from tests.support.runs import make_config, write
