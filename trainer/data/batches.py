@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
 from torch import Tensor
 
 from shardrec.models.inputs import WEIGHT
 from shardrec.models.network import Network
 from shardrec.sharding.batch import Batch, id_order
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.data.arrays import concatenate, copy_into
 from shardrec.trainer.data.partition import EpochPartition
 from shardrec.trainer.data.prefetch import prefetch
 from shardrec.trainer.data.reader import Seed, Source
@@ -45,30 +45,34 @@ def collate(rows: Rows, features: Sequence[str], id_type: type = np.int64, pinne
     lists = {index: column for index, column in enumerate(columns) if isinstance(column, Ragged)}
     lengths = _ones(len(columns), len(rows), pinned)
     if lists:
-        lengths = _copied([lengths.numpy()], np.int32, pinned)
-        for index, column in lists.items():
-            lengths.numpy()[index] = column.lengths
+        lengths = _copied([lengths.numpy()], lengths.shape, np.int32, pinned)
+        listed = concatenate([column.lengths for column in lists.values()])
+        lengths.numpy()[list(lists)] = listed.reshape(len(lists), len(rows))
     dense = {
-        name: _copied([values_of(column)], values_of(column).dtype, pinned)
+        name: _copied([values_of(column)], values_of(column).shape, values_of(column).dtype, pinned)
         for name, column in rows.columns.items()
         if name.startswith("@") and isinstance(column, np.ndarray | Ragged)
     }
-    ids = list(map(values_of, columns))
-    joined = _copied(ids or [np.zeros(0, id_type)], id_type, pinned)
-    return Batch(joined, lengths, list(map(len, ids)), dense, len(rows), one_each=not lists)
+    totals = [len(lists[index].values) if index in lists else len(rows) for index in range(len(columns))]
+    ids = _copied(rows.flat(features), [sum(totals)], id_type, pinned)
+    return Batch(ids, lengths, totals, dense, len(rows), one_each=not lists)
 
 
-def _copied(parts: Sequence[np.ndarray], dtype: DTypeLike, pinned: bool) -> Tensor:
+def _copied(parts: Sequence[np.ndarray], shape: Sequence[int], dtype: type | np.dtype, pinned: bool) -> Tensor:
     """The parts end to end. NumPy copies them, since torch would wake a team of threads for it."""
-    shape = sum(map(len, parts)), *parts[0].shape[1:]
-    tensor = torch.empty(shape, dtype=torch.from_numpy(np.zeros(0, dtype)).dtype, pin_memory=pinned)
-    np.concatenate(parts, out=tensor.numpy())
+    tensor = torch.empty(shape, dtype=_torch_type(dtype), pin_memory=pinned)
+    copy_into(tensor.numpy(), parts)
     return tensor
+
+
+@cache
+def _torch_type(dtype: type | np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, dtype)).dtype
 
 
 @lru_cache(2)
 def _ones(lookups: int, examples: int, pinned: bool) -> Tensor:
-    return _copied([np.ones((lookups, examples), np.int32)], np.int32, pinned)
+    return _copied([np.ones((lookups, examples), np.int32)], (lookups, examples), np.int32, pinned)
 
 
 def steps(

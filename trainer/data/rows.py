@@ -1,12 +1,18 @@
 """Encoded examples, column by column."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+
+from shardrec.trainer.data.arrays import concatenate
+
+_COPY_BYTES = 1 << 20
+"""A block is shuffled a few columns at a time: just enough for copies of this size, so that they stay in the cache."""
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -21,27 +27,39 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
-@dataclass(frozen=True)
 class Ragged:
-    """A list for each row: row i holds `values[offsets[i]:offsets[i + 1]]`, and `offsets` starts at zero."""
+    """A list for each row: row i holds `values[offsets[i]:offsets[i + 1]]`, and `offsets` starts at zero.
 
-    values: np.ndarray
-    offsets: np.ndarray
+    It is made from offsets or from lengths, and works out the other only when that is asked for.
+    """
+
+    def __init__(
+        self, values: np.ndarray, offsets: np.ndarray | None = None, lengths: np.ndarray | None = None
+    ) -> None:
+        self.values, self._offsets, self._lengths = values, offsets, lengths
 
     @classmethod
     def of(cls, values: np.ndarray, lengths: np.ndarray) -> "Ragged":
-        return cls(values, offsets_of(lengths))
+        return cls(values, lengths=np.asarray(lengths, np.int64))
+
+    @property
+    def offsets(self) -> np.ndarray:
+        if self._offsets is None:
+            self._offsets = offsets_of(self.lengths)
+        return self._offsets
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+        if self._lengths is None:
+            self._lengths = np.diff(self.offsets)
+        return self._lengths
 
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return len(self.offsets) - 1 if self._lengths is None else len(self._lengths)
 
     def __getitem__(self, rows: slice) -> "Ragged":
         offsets = self.offsets[rows.start : rows.stop + 1]
-        return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+        return Ragged.of(self.values[offsets[0] : offsets[-1]], self.lengths[rows])
 
     def take(self, rows: np.ndarray) -> "Ragged":
         """As Arrow's strings of bytes, each list is one copy, and other threads run meanwhile."""
@@ -57,12 +75,21 @@ def values_of(column: np.ndarray | Ragged) -> np.ndarray:
     return column.values if isinstance(column, Ragged) else column
 
 
+class Block(NamedTuple):
+    """Columns of one type that are the rows of one array, so that one call copies or shuffles them all."""
+
+    names: tuple[str, ...]
+    values: np.ndarray
+
+
 @dataclass(frozen=True)
 class Rows:
     """A column is a NumPy array with a first axis of rows, a `Ragged`, or an Arrow array that is only carried along."""
 
     columns: dict[str, Any]
     size: int
+    block: Block | None = None
+    """Some of the columns are views of this."""
 
     def __len__(self) -> int:
         return self.size
@@ -70,25 +97,50 @@ class Rows:
     def __getitem__(self, name: str) -> Any:
         return self.columns[name]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the block, whose values would be pickled twice."""
+        return Rows, (self.columns, self.size)
+
     def plus(self, columns: dict[str, Any]) -> "Rows":
-        return Rows(self.columns | columns, self.size)
+        intact = self.block and columns.keys().isdisjoint(self.block.names)
+        return Rows(self.columns | columns, self.size, self.block if intact else None)
 
     def slice(self, start: int, stop: int) -> "Rows":
-        return Rows({name: column[start:stop] for name, column in self.columns.items()}, stop - start)
+        block = self.block and Block(self.block.names, self.block.values[:, start:stop])
+        return self._remade(block, lambda name: self[name][start:stop], stop - start)
 
     def take(self, rows: np.ndarray) -> "Rows":
-        return Rows({name: _take(column, rows) for name, column in self.columns.items()}, len(rows))
+        return Rows.concat([self], rows)
 
     @staticmethod
     def concat(parts: Sequence["Rows"], order: np.ndarray | None = None) -> "Rows":
         """With `order`, takes those rows of the result, each column while it is still in the cache."""
         if len(parts) == 1 and order is None:
             return parts[0]
-        columns = {}
-        for name in parts[0].columns:
+
+        def joined(name: str) -> Any:
             column = _concat([part[name] for part in parts])
-            columns[name] = column if order is None else _take(column, order)
-        return Rows(columns, sum(map(len, parts)) if order is None else len(order))
+            return column if order is None else _take(column, order)
+
+        size = sum(map(len, parts)) if order is None else len(order)
+        return parts[0]._remade(_joined_blocks(parts, order), joined, size)
+
+    def flat(self, names: Sequence[str]) -> list[np.ndarray]:
+        """The values of those columns, in that order. Neighbours in the block come as one [columns, rows] array."""
+        places = {name: place for place, name in enumerate(self.block.names)} if self.block else {}
+        arrays = []
+        # Along a run of neighbours, the place in the block and the place in `names` rise together.
+        for shift, run in groupby(enumerate(names), lambda n: places[n[1]] - n[0] if n[1] in places else None):
+            members = [name for _, name in run]
+            if self.block and shift is not None:
+                arrays.append(self.block.values[places[members[0]] : places[members[-1]] + 1])
+            else:
+                arrays += [values_of(self[name]) for name in members]
+        return arrays
+
+    def _remade(self, block: Block | None, column: Callable[[str], Any], size: int) -> "Rows":
+        views = dict(zip(*block)) if block else {}
+        return Rows({name: views[name] if name in views else column(name) for name in self.columns}, size, block)
 
 
 def cut(chunks: Iterator[Rows], sizes: Iterable[int]) -> Iterator[Rows]:
@@ -105,16 +157,33 @@ def cut(chunks: Iterator[Rows], sizes: Iterable[int]) -> Iterator[Rows]:
         yield Rows.concat(parts) if parts else Rows({}, 0)
 
 
-def _take(column: Any, rows: np.ndarray) -> Any:
+def _joined_blocks(parts: Sequence[Rows], order: np.ndarray | None) -> Block | None:
+    blocks = [part.block for part in parts if part.block]
+    if len(blocks) < len(parts) or any(block.names != blocks[0].names for block in blocks):
+        return None
+    names, arrays = blocks[0].names, [block.values for block in blocks]
+    if order is None:
+        return Block(names, np.concatenate(arrays, axis=1))
+    if len(arrays) == 1 and arrays[0].flags.c_contiguous:
+        return Block(names, _take(arrays[0], order, axis=1))
+    taken = np.empty((len(names), len(order)), arrays[0].dtype)
+    step = -(-_COPY_BYTES // max(1, *(array[0].nbytes for array in arrays)))
+    for first in range(0, len(names), step):
+        some = np.concatenate([array[first : first + step] for array in arrays], axis=1)
+        some.take(order, axis=1, out=taken[first : first + step], mode="wrap")
+    return Block(names, taken)
+
+
+def _take(column: Any, rows: np.ndarray, axis: int = 0) -> Any:
     # "wrap" skips NumPy's slower checked path; the rows are in range.
-    return column.take(rows, axis=0, mode="wrap") if isinstance(column, np.ndarray) else column.take(rows)
+    return column.take(rows, axis=axis, mode="wrap") if isinstance(column, np.ndarray) else column.take(rows)
 
 
 def _concat(parts: list[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
     if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
+        return concatenate(parts)
     if isinstance(parts[0], Ragged):
-        return Ragged.of(np.concatenate([p.values for p in parts]), np.concatenate([p.lengths for p in parts]))
+        return Ragged.of(concatenate([p.values for p in parts]), concatenate([p.lengths for p in parts]))
     return pa.concat_arrays(parts)

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardrec.trainer.config.features import MAX_LIST_LENGTH
+from shardrec.trainer.data.arrays import stored_values
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.retyped import as_lists, is_list
 from shardrec.trainer.data.rows import offsets_of, ranges
@@ -39,7 +40,7 @@ def numbers(column: str, array: pa.Array) -> np.ndarray:
 def labels(column: str, array: pa.Array, binary: bool) -> np.ndarray:
     """A binary label may be -1 for a negative; the caller raises it to 0."""
     whole = pa.types.is_integer(array.type) and not array.null_count  # The usual label needs no pass through doubles.
-    values = array.to_numpy() if whole else numbers(column, array)
+    values = stored_values(array) if whole else numbers(column, array)
     if binary:
         _require(column, array, ((values >= 0) & (values <= 1)) | (values == -1), "a label must lie between 0 and 1")
     else:
@@ -59,6 +60,9 @@ def list_lengths(column: str, array: pa.Array) -> np.ndarray:
         return np.zeros(len(array), np.int64)
     if not is_list(array.type):
         raise BadValue(column, f"has the type {array.type}", "it must hold lists")
+    if _has_plain_offsets(array):
+        offsets = stored_values(array.offsets)
+        return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
     return pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
 
 
@@ -66,7 +70,7 @@ def lists(column: str, array: pa.Array, keep_last: int | None = None) -> tuple[p
     """The lists' items end to end, and each list's length. A single item is a list of one."""
     array = as_lists(column, array)
     lengths = list_lengths(column, array)
-    items = array.flatten() if is_list(array.type) else pa.nulls(0)
+    items = _flattened(array)
     longest = lengths.max(initial=0)
     if keep_last is None and longest > MAX_LIST_LENGTH:
         rule = f"a list may have at most {MAX_LIST_LENGTH:,}, unless max_length cuts it"
@@ -129,6 +133,18 @@ def whole_or_null(column: str, array: pa.Array) -> pa.Array:
         return array
     values = numbers(column, array)
     return pa.array(values, mask=~can_be_ids(values))
+
+
+def _has_plain_offsets(array: pa.Array) -> bool:
+    """A null list may still span values, which do not count."""
+    return isinstance(array, pa.ListArray | pa.LargeListArray) and len(array) > 0 and not array.null_count
+
+
+def _flattened(array: pa.Array) -> pa.Array:
+    if _has_plain_offsets(array):
+        offsets = stored_values(array.offsets)
+        return array.values[int(offsets[0]) : int(offsets[-1])]
+    return array.flatten() if is_list(array.type) else pa.nulls(0)
 
 
 def _require(column: str, array: pa.Array, good: np.ndarray, rule: str) -> None:

@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardrec.models.inputs import RESERVED_ROWS, UNSEEN_ROW
+from shardrec.models.inputs import RESERVED_ROWS
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.retyped import TEXT
-from shardrec.trainer.features.keys import GOLDEN, map_ids, mix
+from shardrec.trainer.features.key_index import DenseIndex, HashIndex, is_dense
+from shardrec.trainer.features.keys import map_ids, mix, spread
 from shardrec.trainer.features.spellings import FROM_TEXT, as_booleans, find_as_text
 
 
@@ -33,6 +34,15 @@ class IdSpace:
     def rows(self) -> int:
         return self.size + RESERVED_ROWS
 
+    @property
+    def has_int32_rows(self) -> bool:
+        return self.encoding != "zero_collision" and self.rows < 2**31
+
+    @property
+    def needs_hash_index(self) -> bool:
+        """Whether it is a vocabulary in which a `HashIndex` of its keys finds every integer and text."""
+        return self.encoding == "vocabulary" and not is_dense(self.keys) and not self._holds_booleans
+
     def encode(self, column: str, array: pa.Array) -> np.ndarray:
         def to_rows(keys: np.ndarray, values: pa.Array) -> np.ndarray:
             if self.encoding == "direct" and len(keys) and keys.view(np.uint64).max() >= self.size:
@@ -51,12 +61,15 @@ class IdSpace:
 
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
         if self.encoding == "vocabulary":
+            if not len(keys):  # A column of nulls is no reason to build an index.
+                return np.zeros(0, np.int32)
             return self._index.find(as_booleans(keys) if self._holds_booleans else keys)
         if self.encoding == "zero_collision":  # The back end gives these keys their rows.
             return (mix(keys) >> np.uint64(2)).astype(np.int64) + RESERVED_ROWS
         if self.encoding == "hash":
-            keys = _spread(keys, self.size)
-        rows: np.ndarray = keys.astype(np.int32 if self.rows < 2**31 else np.int64)
+            size = np.uint64(self.size)
+            keys = spread(keys, size) if self.size < 2**32 else mix(keys) % size
+        rows: np.ndarray = keys.astype(np.int32 if self.has_int32_rows else np.int64)
         rows += RESERVED_ROWS
         return rows
 
@@ -99,58 +112,5 @@ class IdSpace:
         return 0 < len(numbers) <= 2 and {*numbers} <= {0, 1} and np.array_equal(as_booleans(self.keys), self.keys)
 
     @cached_property
-    def _index(self) -> "_Index":
-        return _Index(self.keys)
-
-
-def _spread(keys: np.ndarray, size: int) -> np.ndarray:
-    """Scales the hash's top half to `size`, which spares a division."""
-    if size >= 2**32:
-        return mix(keys) % np.uint64(size)
-    hashed = keys.view(np.uint64) * GOLDEN
-    hashed ^= hashed >> 32
-    hashed *= np.uint64(0xD6E8FEB86659FD93)
-    hashed >>= 32
-    hashed *= np.uint64(size)
-    hashed >>= 32
-    return hashed
-
-
-class _Index:
-    """Finds many keys at once: by position where they are close together, or else by open addressing."""
-
-    def __init__(self, keys: np.ndarray) -> None:
-        rows = np.arange(RESERVED_ROWS, RESERVED_ROWS + len(keys), dtype=np.int32)
-        self.lowest, highest = (int(keys.min()), int(keys.max())) if len(keys) else (0, 0)
-        self.dense = highest - self.lowest < 8 * len(keys) + 1024
-        if self.dense:
-            self.slots = np.full(highest - self.lowest + 2, UNSEEN_ROW, np.int32)
-            self.slots[keys - self.lowest] = rows
-            return
-        self.bits = (4 * len(keys)).bit_length()
-        self.keys = np.concatenate([np.zeros(RESERVED_ROWS, np.int64), keys])
-        self.slots = np.full(1 << self.bits, UNSEEN_ROW, np.int32)
-        slots = self._home(keys)
-        while len(rows):
-            free = np.flatnonzero(self.slots[slots] == UNSEEN_ROW)[::-1]  # Frequent ids come first, and so win.
-            self.slots[slots[free]] = rows[free]
-            lost = self.slots[slots] != rows
-            rows, slots = rows[lost], (slots[lost] + 1) & (len(self.slots) - 1)
-
-    def find(self, keys: np.ndarray) -> np.ndarray:
-        if self.dense:
-            places = np.minimum((keys - self.lowest).view(np.uint64), np.uint64(len(self.slots) - 1))
-            return self.slots.take(places.view(np.int64), mode="wrap")
-        slots = self._home(keys)
-        rows = self.slots.take(slots, mode="wrap")
-        waiting = np.flatnonzero((self.keys.take(rows, mode="wrap") != keys) & (rows != UNSEEN_ROW))
-        slots = slots[waiting]
-        while len(waiting):
-            slots = (slots + 1) & (len(self.slots) - 1)
-            rows[waiting] = found = self.slots[slots]
-            again = (self.keys[found] != keys[waiting]) & (found != UNSEEN_ROW)
-            waiting, slots = waiting[again], slots[again]
-        return rows
-
-    def _home(self, keys: np.ndarray) -> np.ndarray:
-        return _spread(keys, 1 << self.bits).view(np.int64)
+    def _index(self) -> DenseIndex | HashIndex:
+        return DenseIndex(self.keys) if is_dense(self.keys) else HashIndex([self.keys])

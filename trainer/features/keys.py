@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardrec.models.inputs import MISSING_ROW
+from shardrec.trainer.data.arrays import stored_values
 from shardrec.trainer.data.bad_value import BadValue
 
 MAX_ID_BYTES = 65_536
@@ -32,6 +33,17 @@ def mix(keys: np.ndarray) -> np.ndarray:
     return mixed
 
 
+def spread(keys: np.ndarray, sizes: np.ndarray | np.uint64) -> np.ndarray:
+    """A number below its size for each key. It scales the hash's top half, which spares a division."""
+    hashed = keys.view(np.uint64) * GOLDEN
+    hashed ^= hashed >> 32
+    hashed *= np.uint64(0xD6E8FEB86659FD93)
+    hashed >>= 32
+    hashed *= sizes
+    hashed >>= 32
+    return hashed
+
+
 def is_text(kind: pa.DataType) -> bool:
     return pa.types.is_fixed_size_binary(kind) or kind in (
         pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view(),
@@ -51,7 +63,7 @@ def map_ids(column: str, array: pa.Array, to_rows: Callable[[np.ndarray, pa.Arra
                 if indices.null_count:
                     indices = indices.cast(pa.int32()).fill_null(len(rows))
                     rows = np.append(rows, rows.dtype.type(MISSING_ROW))
-                return rows.take(indices.to_numpy(), mode="wrap")
+                return rows.take(stored_values(indices), mode="wrap")
         array = array.dictionary_decode()
     keys, values, present = keys_of(column, array)
     if present is None:
@@ -96,7 +108,7 @@ def keys_of(column: str, array: pa.Array) -> tuple[np.ndarray, pa.Array, np.ndar
         array = array.drop_null()
     try:
         values = _canonical(column, array)
-        return (_text_keys(column, values) if is_text(values.type) else values.to_numpy()), values, present
+        return (_text_keys(column, values) if is_text(values.type) else stored_values(values)), values, present
     except BadValue as error:
         raise (error if present is None else _among(error, present)) from None
 
@@ -134,23 +146,18 @@ def _text_keys(column: str, array: pa.Array) -> np.ndarray:
         return np.zeros(0, np.int64)
     offsets = np.frombuffer(array.buffers()[1], np.int64)[array.offset : array.offset + len(array) + 1]
     lengths = np.diff(offsets)
-    if lengths.max() > MAX_ID_BYTES:
+    longest = int(lengths.max())
+    if longest > MAX_ID_BYTES:
         row = int(lengths.argmax())
         raise BadValue(column, f"holds {lengths[row]:,} bytes", f"an id may have at most {MAX_ID_BYTES:,}", row)
     data = np.zeros(offsets[-1] - offsets[0] + 8, np.uint8)
     data[:-8] = np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
-    starts = offsets[:-1] - offsets[0]
-
-    # Eight bytes of every string at a time, through a view with a word at each byte.
-    words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-    masks = _TAIL_MASKS.take(lengths, mode="clip")
-    first = words[starts] & masks
-    keys = mix(first ^ ((lengths + 1).view(np.uint64) * GOLDEN))
-    longer, done = np.flatnonzero(lengths > 8), 8
-    while len(longer):
-        left = lengths[longer] - done
-        keys[longer] = mix(keys[longer] ^ (words[starts[longer] + done] & _TAIL_MASKS.take(left, mode="clip")))
-        longer, done = longer[left > 8], done + 8
+    if longest == lengths.min():
+        keys, first = _hash_equally_long(data, len(lengths), longest)
+        masks = _TAIL_MASKS[min(longest, 8)]
+    else:
+        masks = _TAIL_MASKS.take(lengths, mode="clip")
+        keys, first = _hash_texts(data, offsets[:-1] - offsets[0], lengths, masks)
 
     keys = keys.view(np.int64)
     high_nibbles = (first ^ _ZEROS) & masks & _HIGH_NIBBLES
@@ -159,6 +166,34 @@ def _text_keys(column: str, array: pa.Array) -> np.ndarray:
         whole, numbers = _whole_numbers(array.take(maybe), first[maybe].astype(np.uint8), lengths[maybe])
         keys[maybe[whole]] = numbers
     return keys
+
+
+def _hash_texts(
+    data: np.ndarray, starts: np.ndarray, lengths: np.ndarray, masks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each text's hash and first word. All are read eight bytes at a time, from a view with a word at each byte."""
+    words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+    first = words[starts] & masks
+    keys = mix(first ^ ((lengths + 1).view(np.uint64) * GOLDEN))
+    longer, done = np.flatnonzero(lengths > 8), 8
+    while len(longer):
+        left = lengths[longer] - done
+        keys[longer] = mix(keys[longer] ^ (words[starts[longer] + done] & _TAIL_MASKS.take(left, mode="clip")))
+        longer, done = longer[left > 8], done + 8
+    return keys, first
+
+
+def _hash_equally_long(data: np.ndarray, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """As `_hash_texts`. Digests and UUIDs are all of one length, so their words need no gathering."""
+
+    def words(done: int) -> np.ndarray:
+        return np.ndarray(count, "<u8", data, done, (length,)) & _TAIL_MASKS[min(length - done, 8)]
+
+    first = words(0)
+    keys = mix(first ^ np.uint64((length + 1) * int(GOLDEN) % 2**64))
+    for done in range(8, length, 8):
+        keys = mix(keys ^ words(done))
+    return keys, first
 
 
 def _whole_numbers(array: pa.Array, lead: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

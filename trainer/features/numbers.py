@@ -1,6 +1,7 @@
 """What is fitted for a number: its scale and its quantile buckets."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +12,8 @@ from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS
 BUCKETS = 16
 CLIP = 8.0
 _LARGEST = 1e70
+_FEW_EDGES = 64
+"""Comparing a value with so many edges beats a search's branches."""
 _SUPPORT = 10
 """Rows too few to teach a model anything about their values."""
 
@@ -62,24 +65,45 @@ class NumberFit:
         return RESERVED_ROWS + len(self.edges) + 1
 
     def scale(self, values: np.ndarray) -> np.ndarray:
-        """A missing number counts as the mean."""
-        scaled = ((squash(values) if self.log else values) - self.mean) / self.deviation
-        return np.where(np.isnan(scaled), 0, np.clip(scaled, *self.limits)).astype(np.float32)
+        return self._alone.scale(values[None])[0]
 
     def bucket(self, values: np.ndarray) -> np.ndarray:
-        if self.sole_row is not None:
-            return np.full(len(values), self.sole_row, np.int32)
-        if len(self.edges) < 128 and len(values) > 1024:  # Comparing with every edge beats a search's branches.
-            found: np.ndarray = np.zeros(len(values), np.uint8)
-            for edge in self.edges:
-                found += (values >= edge).view(np.uint8)
-        else:
-            found = np.searchsorted(self._edges, values, side="right")
-        return np.where(np.isnan(values), np.int32(MISSING_ROW), found.astype(np.int32) + RESERVED_ROWS)
+        return self._alone.bucket(values[None])[0]
 
     @cached_property
-    def _edges(self) -> np.ndarray:
-        return np.array(self.edges)
+    def _alone(self) -> "NumberFits":
+        return NumberFits([self])
+
+
+class NumberFits:
+    """Applies several fits at once, each to its row of a [fits, values] array. All take logarithms, or none does."""
+
+    def __init__(self, fits: Sequence[NumberFit]) -> None:
+        self.fits = fits
+        parameters = np.array([(fit.mean, fit.deviation, *fit.limits) for fit in fits])
+        self._means, self._deviations, self._least, self._greatest = parameters.T[:, :, None]
+        self._edges = np.full((len(fits), max(len(fit.edges) for fit in fits)), np.nan)
+        for edges, fit in zip(self._edges, fits):
+            edges[: len(fit.edges)] = fit.edges
+
+    def scale(self, values: np.ndarray) -> np.ndarray:
+        """A missing number counts as the mean."""
+        scaled = (squash(values) if self.fits[0].log else values) - self._means
+        scaled /= self._deviations
+        np.clip(scaled, self._least, self._greatest, out=scaled)
+        return np.where(np.isnan(scaled), np.float32(0), scaled.astype(np.float32))
+
+    def bucket(self, values: np.ndarray) -> np.ndarray:
+        if self._edges.shape[1] <= _FEW_EDGES:
+            found = (values[:, None] >= self._edges[:, :, None]).view(np.uint8).sum(axis=1, dtype=np.uint8)
+        else:  # The NaNs that pad the edges sort last.
+            found = np.stack([np.searchsorted(edges, row, side="right") for edges, row in zip(self._edges, values)])
+        rows = np.add(found, RESERVED_ROWS, dtype=np.int32, casting="unsafe")
+        rows[np.isnan(values)] = MISSING_ROW
+        for row, fit in zip(rows, self.fits):
+            if fit.sole_row is not None:
+                row[:] = fit.sole_row
+        return rows
 
 
 def supported(sample: np.ndarray) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """The one transform from raw columns to table rows and numbers, for training, evaluation, prediction and export."""
 
 import math
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +16,7 @@ from shardrec.trainer.config.features import MAX_LIST_LENGTH, Feature, table_own
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.rows import Ragged, Rows, offsets_of, ranges
 from shardrec.trainer.features import columns
+from shardrec.trainer.features.encoder import ColumnEncoder
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.keys import GOLDEN, equal_to, mix
 from shardrec.trainer.features.numbers import NumberFit
@@ -22,6 +24,8 @@ from shardrec.trainer.features.trees import Trees
 from shardrec.trainer.features.vectors import VectorFit
 
 HISTORY_LENGTH = 100
+_MAKING_ENCODER = threading.Lock()
+"""Or each of the reader's threads would build its own index of the vocabularies."""
 
 
 @dataclass
@@ -43,6 +47,11 @@ class Features:
     """The lists that were empty in every training row. They are always read so."""
     reserved_shares: dict[str, tuple[float, float]] = field(default_factory=dict)
     """By table: how much of training was missing, and how much of the rest was too rare for a row."""
+    _encoder: ColumnEncoder | None = field(default=None, init=False, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the encoder, whose index is several times the size of the vocabularies."""
+        return self.__dict__ | {"_encoder": None}
 
     def table(self, name: str) -> str:
         return self.specs[name].table or name
@@ -113,24 +122,17 @@ class Features:
         return Schema(tuple(ids), tuple(dense), regularised)
 
     def encode(self, batch: pa.RecordBatch) -> Rows:
+        mapped, block, numbers = self._column_encoder().encode(self, batch)
         encoded: dict[str, Any] = {}
-        dense = {}
         first_of_history: dict[str, str] = {}
         for name, spec in self.specs.items():
             column = self.column(name)
-            if spec.type == "number":
-                values = self.raw_numbers(name, batch)
-                if spec.bucketed:
-                    encoded[name] = self.numbers[name].bucket(values)
-                if spec.encoding != "buckets":
-                    dense[name] = self.numbers[name].scale(values)
-            elif spec.type == "vector":
-                dense[name] = self.vectors[name].scale(self.raw_numbers(name, batch))
-            elif not spec.of:
-                encoded[name] = self.rows_of(name, batch)
+            if name in mapped:
+                encoded[name] = mapped[name]
             if history := _history(spec):
                 first = first_of_history.setdefault(history, column)
-                columns.require_aligned(column, batch[column], first, batch[first])
+                if first != column:
+                    columns.require_aligned(column, batch[column], first, batch[first])
             if spec.weights:
                 columns.require_aligned(spec.weights, batch[spec.weights], column, batch[column])
                 items, lengths = self._items(name, spec.weights, batch)
@@ -144,9 +146,9 @@ class Features:
             elif spec.type == "trees":
                 leaves, lengths = self._leaves(name, batch)
                 encoded[name] = Ragged.of(self.spaces[name].rows_of(leaves), lengths)
-        if dense:
-            encoded[NUMBERS] = np.column_stack([dense[name] for name in self._dense()])
-        return Rows(encoded, batch.num_rows)
+        if numbers.shape[1]:
+            encoded[NUMBERS] = numbers
+        return Rows(encoded, batch.num_rows, block if block.names else None)
 
     def raw_ids(self, name: str, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray | None]:
         """A feature's ids end to end, before they are mapped to rows, and each list's length if it has lists."""
@@ -177,6 +179,13 @@ class Features:
             return columns.elements(column, batch[column], spec.element)
         return columns.numbers(column, batch[column])
 
+    def number_array(self, name: str, batch: pa.RecordBatch) -> pa.Array:
+        """A number's values as integers or floats, without a copy where they are stored so."""
+        array = batch[self.column(name)]
+        if self.specs[name].element is None and (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
+            return array
+        return pa.array(self.raw_numbers(name, batch))
+
     def padded(self, name: str) -> dict[str, str]:
         """The lists that show where this one is padded, with their padding: itself, or those aligned with it."""
         history = _history(self.specs[name])
@@ -184,15 +193,18 @@ class Features:
         return {other: padding for other in aligned if (padding := self.specs[other].padding) is not None}
 
     def rows_of(self, name: str, batch: pa.RecordBatch) -> np.ndarray | Ragged:
-        column = self.column(name)
         if self.specs[name].bucketed:
             return self.numbers[name].bucket(self.raw_numbers(name, batch))
         ids, lengths = self.raw_ids(name, batch)
+        rows = self.map_ids(name, ids, lengths)
+        return rows if lengths is None else Ragged.of(rows, lengths)
+
+    def map_ids(self, name: str, ids: pa.Array, lengths: np.ndarray | None) -> np.ndarray:
+        """The table rows of what `raw_ids` gave."""
         try:
-            rows = self.spaces[self.table(name)].encode(column, ids)
+            return self.spaces[self.table(name)].encode(self.column(name), ids)
         except BadValue as error:
             raise (error if lengths is None else columns.in_lists(error, lengths)) from None
-        return rows if lengths is None else Ragged.of(rows, lengths)
 
     def cross_rows(self, name: str, encoded: dict[str, Any]) -> np.ndarray | Ragged:
         """A cross's rows, from the rows of the features that it crosses."""
@@ -218,6 +230,13 @@ class Features:
             return spec.max_length
         limits = [s.max_length for s in self.specs.values() if s.max_length and _history(s) == _history(spec)]
         return min(limits, default=HISTORY_LENGTH)
+
+    def _column_encoder(self) -> ColumnEncoder:
+        """Made once, and again if the features have changed since."""
+        with _MAKING_ENCODER:
+            if not (self._encoder and self._encoder.is_for(self)):
+                self._encoder = ColumnEncoder(self)
+            return self._encoder
 
     def _items(self, name: str, column: str, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray]:
         """What a list feature keeps of `column`, which holds its ids or their weights, and each list's length."""

@@ -1,0 +1,85 @@
+"""Encodes the features that read a column of ids or numbers. What does not depend on the batch is worked out once."""
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardrec.trainer.data.rows import Block, Ragged
+from shardrec.trainer.features.id_columns import IdColumn, IdStacker
+from shardrec.trainer.features.number_columns import NumberStacker, Wanted
+from shardrec.trainer.features.stack import Stack
+
+if TYPE_CHECKING:
+    from shardrec.trainer.features.transform import Features
+
+
+class ColumnEncoder:
+    """It keeps no reference to the `Features` that keep it, so that both are freed at once."""
+
+    def __init__(self, features: "Features") -> None:
+        specs = features.specs
+        self._made_from = _parts(features)
+        self._tables = {name: features.table(name) for name, spec in specs.items() if spec.reads_ids and not spec.of}
+        self._ids = IdStacker({table: features.spaces[table] for table in self._tables.values()})
+        self._numbers = NumberStacker(
+            {
+                name: Wanted(features.numbers[name], spec.encoding != "buckets", spec.bucketed)
+                for name, spec in specs.items()
+                if spec.type == "number"
+            }
+        )
+        self._number_columns = features.number_columns()
+        self._width = max((place.stop for place in self._number_columns.values()), default=0)
+        self._vectors = [name for name, spec in specs.items() if spec.type == "vector"]
+        self._block_names = tuple(
+            name
+            for name, spec in specs.items()
+            if spec.bucketed or (spec.type == "id" and features.spaces[features.table(name)].has_int32_rows)
+        )
+        self._places = {name: place for place, name in enumerate(self._block_names)}
+
+    def is_for(self, features: "Features") -> bool:
+        parts = _parts(features)
+        return len(parts) == len(self._made_from) and all(map(operator.is_, parts, self._made_from))
+
+    def encode(self, features: "Features", batch: pa.RecordBatch) -> tuple[dict[str, Any], Block, np.ndarray]:
+        """Each feature's table rows, the block that holds those with one int32 for each example, and NUMBERS."""
+        block = Block(self._block_names, np.empty((len(self._block_names), batch.num_rows), np.int32))
+        others = self._encode_ids(features, batch, block.values)
+        return dict(zip(*block)) | others, block, self._encode_numbers(features, batch, block.values)
+
+    def _encode_ids(self, features: "Features", batch: pa.RecordBatch, block: np.ndarray) -> dict[str, Any]:
+        """Returns the rows that have no place in the block."""
+        columns = {name: IdColumn(table, *features.raw_ids(name, batch)) for name, table in self._tables.items()}
+        stacks = list(self._ids.encode(columns))
+        stacked = {name for names, _ in stacks for name in names}
+        for name, (_, ids, lengths) in columns.items():
+            if name not in stacked:
+                stacks.append(([name], features.map_ids(name, ids, lengths)))
+        others: dict[str, Any] = {}
+        for names, rows in stacks:
+            if names[0] in self._places:
+                block[[self._places[name] for name in names]] = rows.reshape(len(names), batch.num_rows)
+                continue
+            for name, own in zip(names, Stack([len(columns[name].ids) for name in names]).split(rows)):
+                lengths = columns[name].lengths
+                others[name] = own if lengths is None else Ragged.of(own, lengths)
+        return others
+
+    def _encode_numbers(self, features: "Features", batch: pa.RecordBatch, block: np.ndarray) -> np.ndarray:
+        """Puts the buckets in the block, and returns NUMBERS."""
+        numbers = np.empty((batch.num_rows, self._width), np.float32)
+        for stack in self._numbers.encode({name: features.number_array(name, batch) for name in self._numbers.wanted}):
+            if stack.buckets is not None:
+                block[[self._places[name] for name in stack.names]] = stack.buckets
+            if stack.scaled is not None:
+                numbers.T[[self._number_columns[name].start for name in stack.names]] = stack.scaled
+        for name in self._vectors:
+            numbers[:, self._number_columns[name]] = features.vectors[name].scale(features.raw_numbers(name, batch))
+        return numbers
+
+
+def _parts(features: "Features") -> list[object]:
+    return [*features.specs, *features.specs.values(), *features.spaces.values(), *features.numbers.values()]

@@ -1,0 +1,91 @@
+"""Maps a batch's id columns to table rows, with one set of calls for all the columns that are alike."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS
+from shardrec.trainer.data.arrays import stored_values, validity
+from shardrec.trainer.data.bad_value import BadValue
+from shardrec.trainer.features.ids import IdSpace
+from shardrec.trainer.features.key_index import HashIndex
+from shardrec.trainer.features.keys import is_text, map_ids, spread
+from shardrec.trainer.features.stack import Stack
+
+_LONG_COLUMN = 1 << 18
+"""So many values are worth calls of their own, which spares copying them into a stack."""
+
+
+class IdColumn(NamedTuple):
+    table: str
+    ids: pa.Array
+    lengths: np.ndarray | None
+    """Of each list, if it has lists."""
+
+
+class IdStacker:
+    """Gives what `IdSpace.encode` gives, for hashed tables and for vocabularies that need a hash index."""
+
+    def __init__(self, spaces: Mapping[str, IdSpace]) -> None:
+        self.spaces = dict(spaces)
+        varying = {table: space for table, space in spaces.items() if space.sole_row is None}
+        self._hashed = {table for table, space in varying.items() if space.encoding == "hash" and space.has_int32_rows}
+        indexed = [table for table, space in varying.items() if space.needs_hash_index]
+        self._vocabularies = {table: number for number, table in enumerate(indexed)}
+        self._index = HashIndex([spaces[table].keys for table in indexed]) if indexed else None
+
+    def encode(self, columns: Mapping[str, IdColumn]) -> Iterator[tuple[list[str], np.ndarray]]:
+        """Each stack's columns, and their rows end to end. It leaves out other columns, and stacks with a bad value."""
+        stacks: dict[Hashable, list[str]] = defaultdict(list)
+        for name, (table, ids, lengths) in columns.items():
+            if (table in self._hashed or table in self._vocabularies) and len(ids) and _can_stack(ids):
+                alone = name if len(ids) >= _LONG_COLUMN else None
+                stacks[table in self._hashed, ids.type, lengths is None, alone].append(name)
+        for names in stacks.values():
+            tables, arrays, _ = zip(*(columns[name] for name in names))
+            encode = self._encode_dictionaries if pa.types.is_dictionary(arrays[0].type) else self._encode_values
+            try:
+                rows = encode(tables, arrays)
+            except (BadValue, pa.ArrowInvalid):  # Arrow's strings hold 2 GiB at most.
+                continue
+            yield names, rows
+
+    def _encode_values(self, tables: Sequence[str], arrays: Sequence[pa.Array]) -> np.ndarray:
+        present = Stack([len(array) - array.null_count for array in arrays])
+        return map_ids("", _joined(arrays), lambda keys, _: self._rows_of(keys, present, tables))
+
+    def _encode_dictionaries(self, tables: Sequence[str], arrays: Sequence[pa.Array]) -> np.ndarray:
+        """Each distinct text is mapped once. Nulls point at an extra first entry."""
+        sizes = [len(array.dictionary) for array in arrays]
+        if sum(sizes) > sum(map(len, arrays)):
+            return self._encode_values(tables, pa.chunked_array(arrays).cast(arrays[0].type.value_type).chunks)
+        rows = np.append(np.int32(MISSING_ROW), self._encode_values(tables, [array.dictionary for array in arrays]))
+        indices, stack = _joined([array.indices for array in arrays]), Stack([len(array) for array in arrays])
+        firsts = np.array(Stack(sizes).bounds[:-1], np.int32) + 1
+        places = (stack.shaped(stored_values(indices)) + stack.each(firsts)).ravel()
+        if indices.null_count:
+            places *= validity(indices)
+        return stored_values(pc.take(rows, places))
+
+    def _rows_of(self, keys: np.ndarray, stack: Stack, tables: Sequence[str]) -> np.ndarray:
+        if self._index and tables[0] in self._vocabularies:
+            return self._index.find(keys, stack, [self._vocabularies[table] for table in tables])
+        sizes = np.array([self.spaces[table].size for table in tables], np.uint64)
+        rows = spread(stack.shaped(keys), stack.each(sizes)).astype(np.int32).ravel()
+        rows += RESERVED_ROWS
+        return rows
+
+
+def _can_stack(ids: pa.Array) -> bool:
+    """Of other types, a value may be missing without being null, or have a second spelling."""
+    if pa.types.is_dictionary(ids.type):
+        return is_text(ids.type.value_type) and ids.type.index_type == pa.int32()
+    return pa.types.is_integer(ids.type) or is_text(ids.type)
+
+
+def _joined(arrays: Sequence[pa.Array]) -> pa.Array:
+    return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
