@@ -1,4 +1,4 @@
-"""shardrec from Python: the commands from `convert` to `report`, as calls.
+"""shardrec from Python: a call for every command. The commands only parse words and print results.
 
 Data is a Parquet file, folder, glob or URI, an Arrow table, a pandas or Polars frame, or a list of these. Settings are
 what the command line takes, a YAML file and then "KEY=VALUE" words, followed by any mappings such as
@@ -7,91 +7,165 @@ what the command line takes, a YAML file and then "KEY=VALUE" words, followed by
 Each call imports its work when it is first used. Progress goes to the logger "shardrec".
 """
 
+from __future__ import annotations
+
+import logging
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Literal
 
-from shardrec.launch.local import on_ranks
+from shardrec.launch.local import call, on_ranks
 from shardrec.models.errors import UserError
+from shardrec.trainer.io.addresses import below
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from shardrec.models.spec import ModelSpec
+    from shardrec.sharding.planner.plan import Plan
     from shardrec.trainer.config.loading import Setting
     from shardrec.trainer.config.schema import Config
     from shardrec.trainer.convert.convert import Converted
     from shardrec.trainer.data.frames import Data, Path
     from shardrec.trainer.export.scorer import Scorer
+    from shardrec.trainer.jobs.publish import Published
+    from shardrec.trainer.jobs.retrieve import Retrieved
     from shardrec.trainer.study.candidates import Models
     from shardrec.trainer.study.results import Comparison, Search
     from shardrec.trainer.study.space import Space
 
-__all__ = ["UserError", "compare", "convert", "evaluate", "export", "load", "predict", "report", "train", "tune"]
+log = logging.getLogger(__name__)
 
+_JOBS = "shardrec.trainer.jobs"
 _FRAMES = ".frames"
 
 
-def convert(source: "Data", out: "Path", **options: Any) -> "Converted":
+def convert(source: Data, out: Path, **options: Any) -> Converted:
     """Writes text files or frames as Parquet shards. `options` are the command's, with `_` for `-`."""
-    from shardrec.trainer.convert.convert import convert
-
-    return convert(source, out, **options)
+    return call("shardrec.trainer.convert.convert:convert", source, out, **options)
 
 
-def train(*settings: "Setting", out: "Path | None" = None, ranks: int = 1, **data: "Data") -> dict[str, Any]:
+def sequences(events: Data, out: Path, **options: Any) -> dict[str, int]:
+    """Turns an event log into examples with histories, and returns each split's rows. `options` are the command's."""
+    return call("shardrec.trainer.sequences.build:sequences", events, out, **options)
+
+
+def generate(out: Path, rows: int = 1_000_000, ids: int = 20_000, seed: int = 0) -> None:
+    """Writes a Criteo-shaped click log with a known true model, as the folders train, valid and test in `out`."""
+    from shardrec.trainer.data.synthetic import ClickLog, scaled_sizes
+
+    _require_at_least(10, rows=rows)
+    _require_at_least(1, ids=ids)
+    _require_at_least(0, seed=seed)
+    ClickLog(scaled_sizes(ids), seed=seed).write_splits(out, rows)
+
+
+def init(data: Path, *settings: Setting, out: Path | None = None) -> str:
+    """A config with the settings and the features that training would infer, as YAML. It is also written to `out`."""
+    config = _load(*settings)
+    if out and os.path.exists(out):
+        raise UserError(f"{out} already exists. Give another name with --out.")
+    text = call(f"{_JOBS}.init:starter_config", [os.fspath(data)], config)
+    if out:
+        with open(out, "x", encoding="utf-8") as file:
+            file.write(text)
+        log.info(f"Wrote {out}. Train with: shardrec train {out}{'' if config.out else ' out=runs/first'}")
+    return text
+
+
+def train(
+    *settings: Setting, out: Path | None = None, ranks: int = 1, debug: bool = False, **data: Data
+) -> dict[str, Any]:
     """Trains or resumes, and returns what `metrics.json` holds. `data` may give train, valid, test and items.
 
-    Frames are stored in the run, which needs them to resume and for its report.
+    Frames are stored in the run, which needs them to resume and for its report. `debug` never touches `out`.
     """
-    config = _configure(settings, out, data)
-    return on_ranks(ranks, "shardrec.trainer.train:train", config)
+    if debug and ranks > 1:
+        raise UserError("--debug runs in one process; leave out --ranks.")
+    with tempfile.TemporaryDirectory(prefix="shardrec-frames-") if debug else nullcontext(out) as folder:
+        config = _configure(settings, folder, data)
+        return on_ranks(ranks, f"{_JOBS}.debug:debug" if debug else "shardrec.trainer.train:train", config)
 
 
-def evaluate(run: "Path", data: "Data", ranks: int = 1) -> dict[str, float | int | None]:
+def evaluate(run: Path, data: Data, ranks: int = 1) -> dict[str, float | int | None]:
     """The metrics of the run's best checkpoint on labelled data."""
-    from shardrec.trainer.data.frames import as_files
-
-    with as_files(data) as addresses:
-        return on_ranks(ranks, "shardrec.trainer.jobs.scoring:evaluate", run, addresses)
+    with _files(data) as addresses:
+        return on_ranks(ranks, f"{_JOBS}.scoring:evaluate", run, addresses)
 
 
 def predict(
-    run_or_export: "Path",
-    data: "Data",
-    out: "Path | None" = None,
+    run_or_export: Path,
+    data: Data,
+    out: Path | None = None,
     keep: Sequence[str] = (),
     attention: bool = False,
     ranks: int = 1,
-) -> "pa.Table | None":
+) -> pa.Table | None:
     """The kept columns and `score`, in the order of the rows: as an Arrow table, or as Parquet in `out`."""
     import pyarrow.parquet as pq
 
-    from shardrec.trainer.data.frames import as_files
-
-    with as_files(data) as addresses, tempfile.TemporaryDirectory(prefix="shardrec-scores-") as scratch:
+    with _files(data) as addresses, tempfile.TemporaryDirectory(prefix="shardrec-scores-") as scratch:
         target = out or os.path.join(scratch, "scores.parquet")
-        on_ranks(ranks, "shardrec.trainer.jobs.scoring:predict", run_or_export, addresses, target, keep, attention)
-        return None if out else pq.read_table(target, partitioning=None)
+        rows = on_ranks(ranks, f"{_JOBS}.scoring:predict", run_or_export, addresses, target, keep, attention)
+        if not out:
+            return pq.read_table(target, partitioning=None)
+    log.info(f"Wrote {rows:,} scores to {out}")
+    return None
 
 
-def export(run: "Path", out: "Path", int8: bool = False, onnx: bool = False) -> int:
+def export(run: Path, out: Path, int8: bool = False, onnx: bool = False) -> int:
     """Writes a folder that scores raw rows without TorchRec, and returns its size in bytes."""
-    from shardrec.trainer.jobs.export import export
-
-    return export(run, out, int8, onnx)
+    return call(f"{_JOBS}.export:export", run, out, int8, onnx)
 
 
-def load(export: "Path", device: str = "cpu") -> "Scorer":
+def vectors(
+    run: Path,
+    out: Path,
+    table: str | None = None,
+    users: Data | None = None,
+    user: str | None = None,
+    ranks: int = 1,
+) -> int:
+    """Writes `id` and `vector` for a retrieval model's items, for `users` or for a `table`, and returns how many."""
+    with _files(users) as addresses:
+        return on_ranks(ranks, f"{_JOBS}.vectors:vectors", run, out, table, addresses, user)
+
+
+def retrieve(
+    run: Path,
+    queries: Data,
+    out: Path,
+    top: int = 10,
+    keep: Sequence[str] = (),
+    like: str | None = None,
+    with_history: bool = False,
+    search: Literal["auto", "exact", "faiss"] = "auto",
+    recall: float | None = None,
+    ranks: int = 1,
+) -> Retrieved:
+    """Writes each query's best `items` and their `scores`, in order, and returns how they were found."""
+    with _files(queries) as addresses:
+        arguments = (run, addresses, out, top, keep, like, with_history, search, recall)
+        return on_ranks(ranks, f"{_JOBS}.retrieve:retrieve", *arguments)
+
+
+def publish(
+    items: Path, url: str, users: Path | None = None, name: str = "vectors", grace_seconds: int = 600
+) -> Published:
+    """Puts vectors in Redis, and switches readers to them in one step."""
+    return call(f"{_JOBS}.publish:publish", items, url, users, name, grace_seconds)
+
+
+def load(export: Path, device: str = "cpu") -> Scorer:
     """An export, ready to score frames in memory again and again."""
-    from shardrec.trainer.export.scorer import Scorer
-
-    return Scorer(export, device)
+    return call("shardrec.trainer.export.scorer:Scorer", export, device)
 
 
 def compare(
-    *settings: "Setting", models: "Models" = (), out: "Path | None" = None, ranks: int = 1, **data: "Data"
-) -> "Comparison":
+    *settings: Setting, models: Models = (), out: Path | None = None, ranks: int = 1, **data: Data
+) -> Comparison:
     """Trains `models` and logistic regression on the same features. Printing the result gives the table."""
     from shardrec.trainer.study.candidates import candidates
 
@@ -100,39 +174,87 @@ def compare(
 
 
 def tune(
-    *settings: "Setting",
-    space: "Space | None" = None,
+    *settings: Setting,
+    space: Space | None = None,
     trials: int = 20,
-    out: "Path | None" = None,
+    out: Path | None = None,
     ranks: int = 1,
-    **data: "Data",
-) -> "Search":
+    **data: Data,
+) -> Search:
     """Searches `space`, in which a tuple is a range and a list holds choices, and writes `best.yaml` in `out`."""
     from shardrec.trainer.study.space import checked_space
 
-    if trials < 1:
-        raise UserError("a search needs at least one trial.")
+    _require_at_least(1, trials=trials)
     config = _configure(settings, out, data)
     return on_ranks(ranks, "shardrec.trainer.study.tune:tune", config, checked_space(config, space or {}), trials)
 
 
-def report(run: "Path", data: "Data | None" = None, out: "Path | None" = None, segments: Sequence[str] = ()) -> str:
+def report(run: Path, data: Data | None = None, out: Path | None = None, segments: Sequence[str] = ()) -> str:
     """Writes the HTML page about a run, and returns its address."""
-    from shardrec.trainer.data.frames import as_files
-    from shardrec.trainer.study.report import report
-
-    with as_files([] if data is None else data) as addresses:
-        return report(run, addresses, out, [segments] if isinstance(segments, str) else segments)
+    with _files(data) as addresses:
+        return call("shardrec.trainer.study.report:report", run, addresses, out, _several(segments))
 
 
-def _configure(settings: Sequence["Setting"], out: "Path | None", data: Mapping[str, "Data"]) -> "Config":
+def plan(*settings: Setting, cluster: str = "1x1", gpu: str | None = None, host_memory: float | None = None) -> Plan:
+    """Where each table would live on `cluster`, which is HOSTSxRANKS. `host_memory` is in GiB. It needs no GPU."""
+    from shardrec.sharding.cluster import Cluster
+
+    return call("shardrec.trainer.planning:plan", _load(*settings), Cluster.described(cluster, gpu, host_memory))
+
+
+def bench(
+    *settings: Setting,
+    ranks: Sequence[int] = (1,),
+    models: Sequence[str] = (),
+    batch_sizes: Sequence[int] = (),
+    steps: int = 64,
+    only: Literal["reader", "dense"] | None = None,
+    trace: str | None = None,
+    **generated: Any,
+) -> Iterator[dict[str, Any]]:
+    """Times each combination as it is iterated. `generated` may give tables, table_rows and text_ids."""
+    _require_at_least(2, steps=steps)
+    sweeps = _several(models), _several(batch_sizes), _several(ranks)
+    return call("shardrec.launch.bench:bench", _load(*settings), *sweeps, steps, only or "loop", trace, generated)
+
+
+def models() -> Mapping[str, ModelSpec]:
+    """The built-in models by name, each with its paper and the class of its options."""
+    from shardrec.models.catalog import MODELS
+
+    return dict(MODELS)
+
+
+def doctor(report: Callable[[str], object] = print) -> None:
+    """Checks the installation with a real lookup and update. It reports each finding, and raises with every fault."""
+    for line in call(f"{_JOBS}.doctor:check_installation"):
+        report(line)
+
+
+def _require_at_least(least: int, **values: int) -> None:
+    for name, value in values.items():
+        if value < least:
+            raise UserError(f"{name} must be at least {least}.")
+
+
+def _several(values: Sequence[Any]) -> Sequence[Any]:
+    return [values] if isinstance(values, str | int) else values
+
+
+def _load(*settings: Setting) -> Config:
+    return call("shardrec.trainer.config.loading:load_config", *settings)
+
+
+def _files(data: Data | None) -> AbstractContextManager[list[str]]:
+    return call("shardrec.trainer.data.frames:as_files", [] if data is None else data)
+
+
+def _configure(settings: Sequence[Setting], out: Path | None, data: Mapping[str, Data]) -> Config:
     """The config, with any frames stored under `out`."""
-    from shardrec.trainer.config.loading import load_config, override
-    from shardrec.trainer.io.addresses import below
 
     for name in data.keys() - {"train", "valid", "test", "items"}:
         raise UserError(f'"{name}" is not train, valid, test or items. Give other keys as words or in a mapping.')
-    config = load_config(*settings, {"out": out} if out else {})
+    config = _load(*settings, {"out": out} if out else {})
     config.require(*([] if "train" in data else ["data.train"]), "out")
     if not data:
         return config
@@ -144,4 +266,4 @@ def _configure(settings: Sequence["Setting"], out: "Path | None", data: Mapping[
     if not any(name.startswith(".shardrec") for name in names) and (root.is_file() or any(n[0] != "." for n in names)):
         raise UserError(f"{root} is in use, and not by shardrec. Give a new folder as out.")
     folder = below(config.out or "", _FRAMES)
-    return override(config, {f"data.{name}": kept_in(folder, rows) for name, rows in data.items() if rows is not None})
+    return _load(config, {f"data.{name}": kept_in(folder, rows) for name, rows in data.items() if rows is not None})

@@ -21,24 +21,23 @@ STOCK_MODELS = ("lr", "fm", "dnn", "deepfm")
 
 def bench(
     config: Config,
-    *,
-    models: Sequence[str] = (),
-    batch_sizes: Sequence[int] = (),
-    ranks: Sequence[int] = (1,),
-    steps: int = 64,
-    part: str = "loop",
-    trace: str | None = None,
-    workload: Workload | None = None,
+    models: Sequence[str],
+    batch_sizes: Sequence[int],
+    ranks: Sequence[int],
+    steps: int,
+    part: str,
+    trace: str | None,
+    shape: dict[str, Any],
 ) -> Iterator[dict[str, Any]]:
-    """Yields a report for each run. Without `data.train` it runs on `workload`, beside a stock TorchRec loop."""
-    if config.data.train and workload:
+    """Yields a report for each run. Without `data.train` it runs on a `Workload`, beside a stock TorchRec loop."""
+    if config.data.train and shape:
         raise UserError("the options for generated data have no effect when data.train is given.")
     configs = [override(config, {"model.name": name}) for name in models] or [config]
     configs = [override(c, {"train.batch_size": size}) for c in configs for size in batch_sizes] or configs
     if trace and (part != "loop" or len(configs) * len(ranks) > 1):
         raise UserError("--trace records the whole loop of one run. Leave out --only and the sweeps.")
     generated, stock = not config.data.train, not (config.data.train or config.features)
-    workload = workload or Workload()
+    workload = Workload(**shape)
     with ExitStack() as stack:
         if generated:
             rows = steps * max(c.train.batch_size or workload.batch_size for c in configs)

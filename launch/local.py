@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -30,13 +30,13 @@ def on_ranks(ranks: int, function: Callable[..., Any] | str, *arguments: Any) ->
     if ranks < 1:
         raise UserError("--ranks must be at least 1.")
     if ranks == 1:
-        return call(function, arguments)
+        return call(function, *arguments)
     if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         raise UserError("--ranks cannot be used under torchrun or TorchX, which start the ranks themselves.")
     with tempfile.TemporaryDirectory(prefix="shardrec-job-") as scratch, ExitStack() as stack:
         folder = Path(scratch)
         level = logging.getLogger("shardrec").getEffectiveLevel()
-        (folder / "call").write_bytes(pickle.dumps((sys.path, level, pickle.dumps((function, arguments)))))
+        (folder / "call").write_bytes(pickle.dumps((sys.path, level, pickle.dumps((function, *arguments)))))
         workers = []
         for rank in range(ranks):
             workers.append(stack.enter_context(_start(folder, rank, ranks)))
@@ -51,8 +51,8 @@ def on_ranks(ranks: int, function: Callable[..., Any] | str, *arguments: Any) ->
         return pickle.loads((folder / "result").read_bytes())
 
 
-def call(function: Callable[..., Any] | str, arguments: Sequence[Any]) -> Any:
-    return (pkgutil.resolve_name(function) if isinstance(function, str) else function)(*arguments)
+def call(function: Callable[..., Any] | str, /, *arguments: Any, **options: Any) -> Any:
+    return (pkgutil.resolve_name(function) if isinstance(function, str) else function)(*arguments, **options)
 
 
 def _start(folder: Path, rank: int, ranks: int) -> subprocess.Popen[bytes]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from shardrec.launch import api
 from shardrec.launch.commands.arguments import AsJson, ConfigWords
 from shardrec.launch.terminal import is_leader
 from shardrec.models.errors import UserError
@@ -34,25 +35,19 @@ def bench(
     ] = False,
 ) -> None:
     """Time the real training loop, on your data or on generated data. Nothing is saved."""
-    from shardrec.trainer.config.loading import load_config
-
-    config = load_config(*words or ())
-    from shardrec.launch.bench import bench as run
-    from shardrec.trainer.bench.workload import Workload
-
     logging.getLogger("shardrec").setLevel(logging.WARNING if is_leader() else logging.ERROR)
     shape: dict[str, Any] = {"tables": tables, "table_rows": table_rows, "text_ids": text_ids}
     shape = {key: value for key, value in shape.items() if value}
     reports = []
-    for report in run(
-        config,
+    for report in api.bench(
+        *words or (),
         models=[name.strip() for name in models.split(",") if name.strip()],
         batch_sizes=_counts("--batch-sizes", batch_sizes),
         ranks=_counts("--ranks", ranks) or [1],
         steps=steps,
-        part=only or "loop",
+        only=only,
         trace=trace,
-        workload=Workload(**shape) if shape else None,
+        **shape,
     ):
         reports.append(report)
         if is_leader() and not as_json:
@@ -71,9 +66,7 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, help="Another seed gives another true model.")] = 0,
 ) -> None:
     """Write a Criteo-shaped click log with a known true model, as OUT/train, OUT/valid and OUT/test."""
-    from shardrec.trainer.data.synthetic import ClickLog, scaled_sizes
-
-    ClickLog(scaled_sizes(ids), seed=seed).write_splits(out, rows)
+    api.generate(out, rows, ids, seed)
     typer.echo(f"Wrote {rows:,} training rows to {out}", err=True)
 
 

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
+from shardrec.launch import api
+
 app = typer.Typer()
 
 
@@ -54,10 +56,7 @@ def convert(
     options["delimiter"] = delimiter and delimiter.replace("\\t", "\t")
     options["columns"] = columns and [name.strip() for name in columns.split(",")]
     options["lists"] = lists and {name: mark or None for name, _, mark in (entry.partition("=") for entry in lists)}
-
-    from shardrec.trainer.convert.convert import convert
-
-    convert(options.pop("sources"), **options)
+    api.convert(options.pop("sources"), **options)
 
 
 @app.command()
@@ -90,7 +89,4 @@ def sequences(
     --side, --action and --keep may be repeated.
     """
     options = dict(locals())
-
-    from shardrec.trainer.sequences import build
-
-    build.sequences(options.pop("events"), **options)
+    api.sequences(options.pop("events"), **options)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from shardrec.launch import api
 from shardrec.launch.commands.arguments import AsJson, ConfigWords
 
 app = typer.Typer()
@@ -24,11 +25,5 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show where each table would live on a cluster, and each rank's memory. Needs no GPU."""
-    from shardrec.sharding.cluster import Cluster
-    from shardrec.trainer.config.loading import load_config
-
-    config, machines = load_config(*words or ()), Cluster.described(cluster, gpu, host_memory)
-    from shardrec.trainer import planning
-
-    found = planning.plan(config, machines)
+    found = api.plan(*words or (), cluster=cluster, gpu=gpu, host_memory=host_memory)
     typer.echo(json.dumps(found.as_json()) if as_json else found.describe(every_table=True))

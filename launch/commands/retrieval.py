@@ -4,13 +4,11 @@ from typing import Annotated, Literal
 
 import typer
 
+from shardrec.launch import api
 from shardrec.launch.commands.arguments import Data, Keep, KeepsSeveral, ParquetOut, RankCount, Run
-from shardrec.launch.local import on_ranks
 from shardrec.launch.terminal import is_leader
 
 app = typer.Typer()
-
-_HERE = "shardrec.trainer.jobs"
 
 
 @app.command()
@@ -23,7 +21,7 @@ def vectors(
     ranks: RankCount = 1,
 ) -> None:
     """Write `id` and `vector` for a retrieval model's items or users, or for any table."""
-    rows = on_ranks(ranks, f"{_HERE}.vectors:vectors", run, out, table, users, user)
+    rows = api.vectors(run, out, table, users, user, ranks)
     if is_leader():
         typer.echo(f"Wrote {rows:,} vectors to {out}", err=True)
 
@@ -42,8 +40,7 @@ def retrieve(
     ranks: RankCount = 1,
 ) -> None:
     """Write each query's best `items` and their `scores`, in order."""
-    arguments = (run, queries, out, top, keep or (), like, with_history, search, recall)
-    done = on_ranks(ranks, f"{_HERE}.retrieve:retrieve", *arguments)
+    done = api.retrieve(run, queries, out, top, keep or (), like, with_history, search, recall, ranks)
     if is_leader():
         way = "by exact search" if done.exact else "through an index"
         if done.recall is not None:
@@ -65,6 +62,6 @@ def publish(
 ) -> None:
     """Put vectors in Redis, and switch readers to them in one step."""
     if is_leader():
-        done = on_ranks(1, f"{_HERE}.publish:publish", items, url, users, name, grace_seconds)
+        done = api.publish(items, url, users, name, grace_seconds)
         counts = " and ".join(f"{count:,} {kind}" for kind, count in done.counts.items())
         typer.echo(f"Published {counts} as version {done.version} of {done.key}", err=True)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from shardrec.launch import api
 from shardrec.launch.commands.arguments import AsJson, Data, Keep, KeepsSeveral, ParquetOut, RankCount, Run
-from shardrec.launch.local import on_ranks
 from shardrec.launch.terminal import is_leader
 
 app = typer.Typer()
@@ -15,7 +15,7 @@ app = typer.Typer()
 @app.command()
 def evaluate(run: Run, data: Data, ranks: RankCount = 1, as_json: AsJson = False) -> None:
     """Measure a run's best checkpoint on labelled data."""
-    metrics = on_ranks(ranks, "shardrec.trainer.jobs.scoring:evaluate", run, data)
+    metrics = api.evaluate(run, data, ranks)
     if is_leader():
         from shardrec.trainer.run.monitor import format_metrics
 
@@ -32,9 +32,7 @@ def predict(
     ranks: RankCount = 1,
 ) -> None:
     """Write a score for each row, in order. No label is needed."""
-    rows = on_ranks(ranks, "shardrec.trainer.jobs.scoring:predict", run_or_export, data, out, keep or (), attention)
-    if is_leader():
-        typer.echo(f"Wrote {rows:,} scores to {out}", err=True)
+    api.predict(run_or_export, data, out, keep or (), attention, ranks)
 
 
 @app.command()
@@ -46,5 +44,5 @@ def export(
 ) -> None:
     """Write a run's best checkpoint as a folder that scores raw values without TorchRec."""
     if is_leader():
-        size = on_ranks(1, "shardrec.trainer.jobs.export:export", run, out, int8, onnx)
+        size = api.export(run, out, int8, onnx)
         typer.echo(f"Wrote the export ({size / 1e6:,.1f} MB) to {out}", err=True)

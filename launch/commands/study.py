@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from shardrec.launch import api
 from shardrec.launch.commands.arguments import AsJson, ConfigWords, RankCount, Run
 from shardrec.launch.terminal import is_leader
 
@@ -22,8 +23,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Train several models on the same features, and print one table. Running it again resumes."""
-    from shardrec.launch import api
-
     names = [name.strip() for entry in models or () for name in entry.split(",")]
     _print(api.compare(*words or (), models=names, ranks=ranks), as_json)
 
@@ -39,7 +38,6 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Search for better settings, and write the best config. Running it again resumes."""
-    from shardrec.launch import api
     from shardrec.trainer.study.space import parse_space
 
     _print(api.tune(*words or (), space=parse_space(search or ()), trials=trials, ranks=ranks), as_json)
@@ -55,8 +53,6 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a run: curves, calibration, segments, importance, the plan and the time."""
-    from shardrec.launch import api
-
     typer.echo(f"Wrote {api.report(run, data, out, segment or ())}")
 
 

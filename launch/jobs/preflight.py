@@ -11,7 +11,6 @@ from typing import Any
 import typer
 
 from shardrec.launch import cli
-from shardrec.launch.commands.training import check_training
 from shardrec.launch.jobs.options import JobOptions
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
@@ -28,9 +27,10 @@ _UsageError: Any = typer.BadParameter.__base__
 def check_command(command: str, arguments: Sequence[str], scheduler: str, options: JobOptions) -> None:
     parameters = _parse(command, arguments)
     config = _config(parameters["words"] or (), scheduler, options) if "words" in parameters else None
-    if command == "train":
-        nodes, ranks = options.shape()
-        check_training(config, parameters["debug"], nodes * ranks)
+    if command == "train" and parameters["debug"] and options.shape() != (1, 1):
+        raise UserError("--debug runs in one process; leave out TorchX's -j.")
+    if command == "train" and config:
+        config.require("data.train", *([] if parameters["debug"] else ["out"]))
 
 
 def _parse(command: str, arguments: Sequence[str]) -> dict[str, Any]:

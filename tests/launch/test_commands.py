@@ -4,9 +4,7 @@ import os
 import pyarrow.parquet as pq
 import pytest
 
-from shardrec.launch.bench import bench
-from shardrec.trainer.bench.workload import Workload
-from shardrec.trainer.config.loading import load_config
+from shardrec.launch.api import bench
 from shardrec.trainer.jobs.doctor import check_installation
 from tests.support.runs import make_config, shardrec
 
@@ -30,12 +28,23 @@ def test_from_init_to_predictions(clicks, tmp_path):
     assert scores.column_names == ["C1", "score"] and scores["C1"].equals(pq.read_table(clicks / "test")["C1"])
 
 
-@pytest.mark.parametrize("words", [["--help"], ["models"], ["train", "train.epoch=1"], ["train", "data.train=x"]])
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--help"],
+        ["models"],
+        ["train", "train.epoch=1"],
+        ["train", "data.train=x"],
+        ["plan", "a=1"],
+        ["init", "x", "a=1"],
+        ["bench", "a=1"],
+    ],
+)
 def test_help_and_config_errors_import_nothing_slow(words):
     done = shardrec(*words, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "pyarrow", "numpy", "duckdb", "torchx"}
-    assert done.returncode == (words[0] == "train") == ("error: " in done.stderr) and "Traceback" not in done.stderr
+    assert done.returncode == (len(words) > 1) == ("error: " in done.stderr) and "Traceback" not in done.stderr
 
 
 def test_doctor_compares_the_two_back_ends():
@@ -65,17 +74,17 @@ def test_breakpoint_works_under_debug(clicks, tmp_path):
 
 
 def test_bench_sweeps_and_accounts_for_the_whole_step(clicks, tmp_path):
-    small = Workload(tables=3, table_rows=500, hidden=(8,))
-    reports = list(bench(load_config(), models=["lr", "deepfm"], batch_sizes=[32, 64], steps=4, workload=small))
+    small = {"tables": 3, "table_rows": 500, "hidden": (8,)}
+    reports = list(bench(models=["lr", "deepfm"], batch_sizes=[32, 64], steps=4, **small))
     assert [(r["model"], r["batch_size"]) for r in reports] == [("lr", 32), ("lr", 64), ("deepfm", 32), ("deepfm", 64)]
     for report in reports:
         assert sum(report["split"].values()) == pytest.approx(1) and report["ratio_to_stock"] > 0
         assert all(report["split"][phase] > 0 for phase in ("lookup", "dense", "table_update", "optimizer"))
         assert report["split"]["id_exchange"] == 0
-    (report,) = bench(load_config(), ranks=[2], batch_sizes=[32], steps=2, workload=small)
+    (report,) = bench(ranks=[2], batch_sizes=[32], steps=2, **small)
     assert all(share > 0 for share in report["split"].values()) and report["all_to_all_bytes_per_second"] > 0
 
     own = make_config(clicks / "train", tmp_path / "untouched")
-    assert [next(bench(own, part=part, steps=3))["part"] for part in ("reader", "dense")] == ["reader", "dense"]
+    assert [next(bench(own, only=part, steps=3))["part"] for part in ("reader", "dense")] == ["reader", "dense"]
     assert "ratio_to_stock" not in next(bench(own, steps=20, trace=str(tmp_path / "trace.json")))
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"] and not (tmp_path / "untouched").exists()

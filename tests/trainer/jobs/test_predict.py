@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
+from shardrec.launch import api
 from shardrec.launch.cli import app
-from shardrec.launch.commands import scoring as commands
 from shardrec.models.errors import UserError
 from shardrec.trainer.build import load_run
 from shardrec.trainer.jobs.export import export
@@ -144,9 +144,9 @@ def test_a_retrieval_run_names_its_own_commands(tmp_path):
 )
 def test_keep_takes_several_columns(line, monkeypatch):
     calls = []
-    monkeypatch.setattr(commands, "on_ranks", lambda ranks, function, *arguments: calls.append(arguments) or 0)
+    monkeypatch.setattr(api, "predict", lambda *arguments: calls.append(arguments))
     assert CliRunner().invoke(app, ["predict", *line.split()]).exit_code == 0
-    assert calls == [("R", "D", "O", ["a", "b"], False)]
+    assert calls == [("R", "D", "O", ["a", "b"], False, 1)]
 
 
 def test_the_commands_from_export_to_scores(deepfm, tmp_path):
