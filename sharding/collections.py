@@ -27,6 +27,7 @@ from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer
 from torchrec.streamable import Pipelineable
 
+from shardrec.models.errors import UserError
 from shardrec.models.inputs import Lookup, Table
 from shardrec.models.network import Network, Result
 from shardrec.sharding.batch import Batch, id_order, inputs_of
@@ -165,6 +166,7 @@ class _Dense(nn.Module):
         self.network, self.step, self.kinds = network, DenseStep(network), kinds
         lookups = network.model.lookups
         self.keys = [lookup.feature for lookup in id_order(lookups)]
+        self.first_keys: list[str] = []
         self.pooled_keys = [lookup.feature for lookup in lookups if lookup.pooled]
         self.widths = {lookup.feature: lookup.table.stored_width for lookup in lookups}
         runs = groupby((lookup.table for lookup in lookups if lookup.pooled), lambda t: t.stored_width == 1)
@@ -173,6 +175,9 @@ class _Dense(nn.Module):
 
     def forward(self, batch: KeyedBatch, found: list[Any]) -> tuple[Tensor, Result]:
         features = batch.features
+        self.first_keys = self.first_keys or list(features.keys())
+        if features.keys() != self.first_keys:  # TorchRec's sharded modules read every batch in the first one's order.
+            raise UserError(f"this batch has the keys {features.keys()}, and must have the first's: {self.first_keys}.")
         if features.keys() != self.keys:
             features = features.permute([features.keys().index(key) for key in self.keys])
         lengths = features.lengths().view(len(self.keys), -1)

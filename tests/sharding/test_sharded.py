@@ -68,7 +68,7 @@ def test_a_rank_may_hold_no_table():
         torch.testing.assert_close(predictions, alone)
 
 
-def own_loop():
+def own_loop(last_keys=None):
     """The loop of docs/planning.md."""
     join()
     network = network_of(IdFeature("user", "user", 1000), IdFeature("item", "item", 500))
@@ -79,15 +79,24 @@ def own_loop():
     optimizer = torch.optim.Adam(network.parameters(), lr=0.001)
 
     random, losses = torch.Generator().manual_seed(dist.get_rank()), []
-    for _ in range(25):
+    for keys in [["item", "user"]] * 24 + [last_keys or ["item", "user"]]:
         ids = torch.randint(2, 30, (2, 64), generator=random)
-        features = KeyedJaggedTensor(["item", "user"], ids.flatten(), lengths=torch.ones(128, dtype=torch.int32))
+        features = KeyedJaggedTensor(keys, ids.flatten(), lengths=torch.ones(128, dtype=torch.int32))
         optimizer.zero_grad()
         loss, _ = model(KeyedBatch(features, {LABEL: (ids[0] % 2).float()}))
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
     return losses, network.model.bias.item()
+
+
+def own_loop_with_swapped_keys():
+    with pytest.raises(UserError, match=r"must have the first's: \['item', 'user'\]"):
+        own_loop(["user", "item"])
+
+
+def test_a_stock_loop_may_not_change_the_order_of_its_keys():
+    run_ranks(2, own_loop_with_swapped_keys)
 
 
 def test_the_model_trains_under_a_stock_loop():
