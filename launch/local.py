@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.run.preemption import Preempted
+from shardrec.trainer.run.preemption import Preempted, Preemption
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 """Keeps the ranks of one machine off the network."""
@@ -41,8 +41,12 @@ def on_ranks(ranks: int, function: Callable[..., Any] | str, *arguments: Any) ->
         for rank in range(ranks):
             workers.append(stack.enter_context(_start(folder, rank, ranks)))
             stack.callback(workers[-1].kill)
-        _forward_sigterm(workers, stack)
+        preemption = stack.enter_context(Preemption())
         while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
+            if preemption.requested:
+                preemption.requested = False
+                for worker in workers:
+                    worker.terminate()
             time.sleep(0.02)
         if any(codes):
             if sys.stderr.isatty():  # Rank 0 is ended before it can clear its progress bar and show the cursor again.
@@ -64,17 +68,6 @@ def _start(folder: Path, rank: int, ranks: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)
 
 
-def _forward_sigterm(workers: list[subprocess.Popen[bytes]], stack: ExitStack) -> None:
-    def forward(*_: object) -> None:
-        for worker in workers:
-            worker.terminate()
-
-    try:
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, forward))
-    except ValueError:  # Only the main thread handles signals.
-        return
-
-
 def describe_death(rank: int, code: int) -> str:
     if code > 0:
         return f"rank {rank} exited with status {code}."
@@ -86,7 +79,7 @@ def _first_failure(folder: Path, codes: list[int | None]) -> Exception:
     """When one rank fails, the others soon fail to reach it. The cause is a death, or else the first error."""
     for rank, code in enumerate(codes):
         if code == -signal.SIGTERM:  # Only a rank that is training has something to save, and handles the signal.
-            return Preempted(f"rank {rank} was stopped by SIGTERM. Run the same command to carry on.")
+            return Preempted(f"rank {rank} was stopped on request. Run the same command to carry on.")
         if code and not (folder / f"failure-{rank}").exists():
             return UserError(describe_death(rank, code))
     return min((pickle.loads(path.read_bytes()) for path in folder.glob("failure-*")), key=lambda entry: entry[0])[1]

@@ -1,7 +1,8 @@
-"""Turns SIGTERM into a request to save and stop."""
+"""Turns SIGTERM and Ctrl-C into a request to save and stop."""
 
 import signal
 import threading
+from typing import Any, Self
 
 from shardrec.models.errors import UserError
 
@@ -13,14 +14,27 @@ class Preempted(UserError):
 
 
 class Preemption:
-    def __init__(self) -> None:
-        self.requested = False
+    """While it is entered, either signal only sets `requested`. A second Ctrl-C does not wait."""
 
-    def __enter__(self) -> None:
-        self._main = threading.current_thread() is threading.main_thread()
-        if self._main:
-            self._previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "requested", True))
+    def __init__(self) -> None:
+        self.requested = self._interrupted = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            # A process that ignores Ctrl-C is in the background, or has a launcher that hears it.
+            ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+            numbers = [signal.SIGTERM] if ignored else [signal.SIGTERM, signal.SIGINT]
+            self._previous = {number: signal.signal(number, self._request) for number in numbers}
+        return self
 
     def __exit__(self, *_: object) -> None:
-        if self._main:
-            signal.signal(signal.SIGTERM, self._previous)
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _request(self, number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted:
+                raise KeyboardInterrupt
+            self._interrupted = True
+        self.requested = True

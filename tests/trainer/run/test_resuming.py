@@ -179,7 +179,7 @@ def stopped_before_training(config, moment):
 @pytest.mark.parametrize(
     ("moment", "start", "error", "message"),
     [
-        ("scanning", on_ranks, Preempted, "rank 1 was stopped by SIGTERM"),
+        ("scanning", on_ranks, Preempted, "rank 1 was stopped on request"),
         ("storing", run_ranks, (AssertionError, RuntimeError), None),
     ],
 )
