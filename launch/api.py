@@ -64,10 +64,10 @@ def generate(out: Path, rows: int = 1_000_000, ids: int = 20_000, seed: int = 0)
 
 def init(data: Path, *settings: Setting, out: Path | None = None) -> str:
     """A config with the settings and the features that training would infer, as YAML. It is also written to `out`."""
-    config = _load(*settings)
+    config = _load(*settings, {"data.train": data})
     if out and os.path.exists(out):
         raise UserError(f"{out} already exists. Give another name with --out.")
-    text = call(f"{_JOBS}.init:starter_config", [os.fspath(data)], config)
+    text = call(f"{_JOBS}.init:starter_config", config)
     if out:
         with open(out, "x", encoding="utf-8") as file:
             file.write(text)

@@ -2,14 +2,15 @@
 
 import os
 import re
-import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from shardrec.models import catalog
 from shardrec.models.errors import UserError, nearest
+from shardrec.trainer.config.comparing import settings
+from shardrec.trainer.config.features import Feature
 from shardrec.trainer.config.files import parse_yaml, read_file
 from shardrec.trainer.config.schema import DEFAULT_MODEL, Config, ResolvedConfig
 from shardrec.trainer.config.trees import Tree, changed, model_name
@@ -18,13 +19,13 @@ Setting = str | os.PathLike[str] | Mapping[str, Any] | Config
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 
-def load_config(*settings: Setting) -> Config:
+def load_config(*given: Setting) -> Config:
     """Reads `[CONFIG.yaml] [KEY=VALUE ...]` and then any mappings. A `Config` may stand in place of the file.
 
     All are merged before any is checked, so their order matters only where two set the same key.
     """
-    words = [os.fspath(setting) for setting in settings if isinstance(setting, str | os.PathLike)]
-    others = [setting for setting in settings if not isinstance(setting, str | os.PathLike)]
+    words = [os.fspath(setting) for setting in given if isinstance(setting, str | os.PathLike)]
+    others = [setting for setting in given if not isinstance(setting, str | os.PathLike)]
     file, overrides = split_words(words)
     if not file and others and isinstance(others[0], Config):
         tree, others = changed(others[0], map(_parse_word, overrides)), others[1:]
@@ -113,21 +114,10 @@ def _refusal(errors: Sequence[Any], tree: Tree) -> UserError:
 
 
 def _unknown_key(path: list[str], name: str) -> str:
-    keys = list(_keys(catalog.find(name).options, "model.", path))
-    keys += [key for key in _keys(Config, "", path) if not key.startswith("model.")]
+    defaults = Config.model_construct(model=catalog.find(name).options.model_construct())
+    feature = path[1] if path[0] == "features" else "NAME"
+    keys = [*Config.model_fields, *settings(defaults), *(f"features.{feature}.{key}" for key in Feature.model_fields)]
     misplaced = [key for key in keys if key.rpartition(".")[2] == path[-1]]
     siblings = [key for key in keys if key.split(".")[:-1] == path[:-1]]
     whose = f" for the model {name}" if path[0] == "model" else ""
     return f'unknown key "{".".join(path)}"{whose}.{nearest(".".join(path), misplaced or siblings)}'
-
-
-def _keys(section: type[BaseModel], prefix: str, path: list[str]) -> Iterable[str]:
-    """Every dotted key below `section`. Where keys are the user's own names, the one in `path` stands for them."""
-    for name, field in section.model_fields.items():
-        yield prefix + name
-        inner = f"{prefix}{name}."
-        if typing.get_origin(field.annotation) is dict:
-            inner += "".join(path[inner.count(".") :][:1] or ["NAME"]) + "."
-        for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and not typing.get_origin(kind) and issubclass(kind, BaseModel):
-                yield from _keys(kind, inner, path)
