@@ -84,11 +84,13 @@ def unbroken_and_resumed(case):
     ranks, files = join(), {}
     first = case.engine(ranks)
     take_steps(first, [0, 1])
-    index = slices.save(first.shards(), str(ranks.rank), files.__setitem__)
+    shards = slices.snapshot(first.shards(), 3)
+    index = slices.save(shards, str(ranks.rank), lambda name, pieces: files.update({name: b"".join(pieces)}), 3)
     second = Case(case.optimizer, "table_wise", settings=case.settings).engine(ranks)
     take_steps(second, [3, 1, 3])
     files = {name: data for theirs in ranks.gather(files) for name, data in theirs.items()}
-    slices.load(second.shards(), [entry for theirs in ranks.gather(index) for entry in theirs], files.__getitem__)
+    index = [entry for theirs in ranks.gather(index) for entry in theirs]
+    slices.load(second.shards(), index, lambda name, span: bytearray(files[name][slice(*span)]), 3)
     for name, tensor in second.dense_state().items():
         tensor.copy_(first.dense_state()[name])
     second.set_steps_taken(2)

@@ -46,11 +46,12 @@ def train_until_killed(config, victim, calm, moment, count, delay):
         return touch(location, *arguments)
 
     steps, calls, armed = itertools.count(1), itertools.count(1), threading.Event()
-    name = "delete" if moment == "delete" else "write"
+    name = "delete" if moment == "delete" else "write_pieces"
     record, touch = Loop.record, getattr(Location, name)
     with (
         mock.patch.object(Loop, "record", recording),
         mock.patch.object(Location, name, touching),
+        mock.patch.object(slices, "SLICE_BYTES", 2048),
         mock.patch.object(slices, "FILE_BYTES", 4096),
     ):
         train(config)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from shardrec.models.inputs import Table
 from shardrec.sharding import slices
+from shardrec.sharding.safetensors_header import header
 from shardrec.sharding.shards import WEIGHTS, Shard
 
 if TYPE_CHECKING:
@@ -127,13 +128,7 @@ def _header(tables: Sequence[Table], int8: bool) -> bytes:
     arrays = {values_key(table.name): ("I8" if int8 else "F32", (table.rows, table.stored_width)) for table in tables}
     if int8:
         arrays |= {scales_key(table.name): ("F32", (table.rows, 1)) for table in tables}
-    entries, start = {}, 0
-    for key, (kind, shape) in arrays.items():
-        stop = start + Extent(start, shape, _TYPES[kind]).size
-        entries[key], start = {"dtype": kind, "shape": shape, "data_offsets": [start, stop]}, stop
-    text = json.dumps(entries).encode()
-    text += b" " * (-(8 + len(text)) % 64)  # Rows start on a cache line.
-    return len(text).to_bytes(8, "little") + text
+    return header(arrays)
 
 
 def _read_blocks(checkpoint: "Checkpoint", tables: Sequence[Table]) -> Iterator[Shard]:
@@ -142,7 +137,7 @@ def _read_blocks(checkpoint: "Checkpoint", tables: Sequence[Table]) -> Iterator[
     numbers = {table.name: number for number, table in enumerate(tables)}
     table_of = np.array([numbers.get(entry.table, -1) for entry in index])
     tops, heights = np.array([entry.row for entry in index]), np.array([entry.rows for entry in index])
-    read = lru_cache(1)(checkpoint.read)  # A block mostly starts in the file where the last one ended.
+    read = lru_cache(1)(checkpoint.read)  # A block mostly starts in the slice where the last one ended.
     for blocks in _empty_blocks(tables):
         wanted = np.zeros(len(index), bool)
         for block in blocks:

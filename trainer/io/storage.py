@@ -5,11 +5,13 @@ import os
 import posixpath
 import uuid
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
@@ -92,24 +94,41 @@ class Location:
         except FileNotFoundError as error:
             raise UserError(f"{self}: no such file.") from error
 
+    def read_span(self, start: int, stop: int) -> memoryview:
+        """In writable memory, and shorter if the file ends sooner."""
+        data = np.empty(stop - start, np.uint8).data
+        try:
+            with self.filesystem.open_input_file(self.path) as file:
+                file.seek(min(start, file.size()))
+                return data[: file.readinto(data)]
+        except FileNotFoundError as error:
+            raise UserError(f"{self}: no such file.") from error
+
     def write(self, data: bytes | pa.Buffer) -> None:
         """The file appears whole or not at all."""
+        self.write_pieces([data])
+
+    def write_pieces(self, pieces: Iterable[bytes | memoryview | pa.Buffer]) -> None:
+        """With one piece in memory at a time. If making a piece fails, a store is left with those before it."""
         if not self.local:
             with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-                stream.write(data)
+                for piece in pieces:
+                    stream.write(piece)
+                    stream.flush()  # Or pyarrow would queue all of the file for uploading.
             return
         draft = self.parent.draft().path
         try:
             self.parent.make_folder()
             with open(draft, "wb") as file:
-                file.write(data)
+                file.writelines(pieces)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(draft, self.path)
         except OSError as error:
+            raise UserError(f"{self}: cannot write: {error.strerror}.") from error
+        finally:
             if os.path.exists(draft):
                 os.unlink(draft)
-            raise UserError(f"{self}: cannot write: {error.strerror}.") from error
 
     def move(self, target: "Location") -> None:
         """Gives a file another name on its store."""
@@ -152,12 +171,12 @@ class Location:
             raise UserError(f"{self}: its format is {found}, and this version of shardrec reads format {version}.")
         return content
 
-    def write_json(self, content: Any) -> None:
-        self.write(json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+    def write_json(self, content: Any, indent: int | None = 1) -> None:
+        self.write(json.dumps(content, indent=indent, allow_nan=False).encode() + b"\n")
 
-    def write_sealed(self, content: dict[str, Any]) -> None:
+    def write_sealed(self, content: dict[str, Any], indent: int | None = 1) -> None:
         """JSON with a checksum, for a file in which a changed digit would go unnoticed."""
-        self.write_json(content | {"checksum": zlib.crc32(json.dumps(content).encode())})
+        self.write_json(content | {"checksum": zlib.crc32(json.dumps(content).encode())}, indent)
 
     def read_sealed(self, version: int, oldest: int | None = None) -> dict[str, Any]:
         content = self.read_versioned(version, oldest)

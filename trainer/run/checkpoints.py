@@ -1,12 +1,14 @@
 """A run's checkpoints. One counts only once its folder holds the file COMPLETE, which is written last."""
 
+import logging
 import re
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import safetensors.torch
@@ -31,6 +33,8 @@ _MANIFEST = "manifest.json"
 _COPY_SHARE = 0.2
 """The most of the spare memory that a copy of the tables may take, so that training can go on while it is written."""
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -38,6 +42,7 @@ class Checkpoint:
     progress: dict[str, Any]
     index: list[Slice]
     checksums: dict[str, int]
+    """Of the files that are read whole."""
     format: int = FORMAT
 
     @classmethod
@@ -53,9 +58,11 @@ class Checkpoint:
 
     def write_manifest(self) -> None:
         manifest = {"format": self.format, "progress": self.progress, "files": self.checksums, "slices": self.index}
-        (self.folder / _MANIFEST).write_sealed(manifest)
+        (self.folder / _MANIFEST).write_sealed(manifest, indent=None)  # Indenting a long index takes seconds.
 
-    def read(self, file: str) -> bytes:
+    def read(self, file: str, span: tuple[int, int] | None = None) -> bytes | memoryview:
+        if span:
+            return (self.folder / file).read_span(*span)
         data = (self.folder / file).read()
         (self.folder / file).require_checksum(self.checksums[file], data)
         return data
@@ -71,10 +78,13 @@ class Checkpoint:
     def restore(self, engine: Engine) -> None:
         require_same_ranks(((entry.table, entry.part) for entry in self.index), engine.ranks.size)
         self.restore_dense(engine)
-        slices.load(engine.shards(), self.index, self.read)
+        self.load(engine.shards())
         engine.network.objective.shift = self.shift
         engine.set_steps_taken(self.progress["step"])
         engine.ranks.barrier()  # A rank with more to load is not stuck.
+
+    def load(self, shards: list[Shard]) -> None:
+        slices.load(shards, self.index, self.read, io_threads())
 
     def restore_dense(self, engine: Engine) -> None:
         stored = migrate_dense(self.dense(), engine.network.model) if self.format == 1 else self.dense()
@@ -95,6 +105,7 @@ class Checkpoints:
     def __init__(self, folder: Location, ranks: Ranks, still_locked: Callable[[], None] = lambda: None) -> None:
         self.folder, self.ranks, self.still_locked = folder, ranks, still_locked
         self._writing: Future[None] | None = None
+        self._deleting: Future[None] | None = None
 
     def latest(self) -> Checkpoint | None:
         def find() -> Checkpoint | None:
@@ -121,31 +132,33 @@ class Checkpoints:
         shards, here = engine.shards(), self.ranks.local_size
         fits = here * sum(shard.tensor.nbytes for shard in shards) <= _COPY_SHARE * spare_bytes(here)
         # One rank that blocked alone would hold the others up inside a step.
-        if overlap := overlap and all(self.ranks.gather(fits)):
-            shards = [replace(shard, tensor=shard.tensor.to("cpu", copy=True)) for shard in shards]
-        writer = ThreadPoolExecutor(1, "checkpoint")
-        self._writing = writer.submit(self._write, shards, dense, progress)
-        writer.shutdown(wait=False)
+        copied = overlap and all(self.ranks.gather(fits))
+        if copied:
+            shards = slices.snapshot(shards, io_threads())
+        self._writing = _in_background(self._write, shards, dense, progress)
         if not overlap:
             self.wait()
+        elif not copied:
+            self._wait_for_writing()
 
     def busy(self) -> bool:
-        """Whether this rank is still writing."""
-        return self._writing is not None and not self._writing.done()
+        """Whether this rank is still writing, or deleting old checkpoints."""
+        return any(work and not work.done() for work in (self._writing, self._deleting))
 
     def wait(self) -> None:
         """Raises if the last save failed."""
+        self._wait_for_writing()
+        deleting, self._deleting = self._deleting, None
+        if deleting:
+            deleting.result()
+
+    def _wait_for_writing(self) -> None:
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
 
     def _write(self, shards: list[Shard], dense: dict[str, Tensor], progress: dict[str, Any]) -> None:
         ranks, folder = self.ranks.aside(), self._folder(progress["step"])
-        checksums: dict[str, int] = {}
-
-        def write(file: str, data: bytes) -> None:
-            checksums[file] = zlib.crc32(data)
-            (folder / file).write(data)
 
         def begin() -> str | None:
             """Returns a name for this attempt's files, which a job that has lost its lock cannot overwrite."""
@@ -157,11 +170,13 @@ class Checkpoints:
             folder.delete()
             return uuid.uuid4().hex[:8]
 
-        def commit() -> None:
+        def write(file: str, pieces: Iterable[bytes | memoryview]) -> None:
+            (folder / file).write_pieces(pieces)
+
+        def commit(index: list[Slice]) -> None:
             self.still_locked()
-            write(_DENSE, safetensors.torch.save(dense))
-            files = checksums | {file: checksum for _, part in parts for file, checksum in part.items()}
-            Checkpoint(folder, progress, [entry for index, _ in parts for entry in index], files).write_manifest()
+            (folder / _DENSE).write(data := safetensors.torch.save(dense))
+            Checkpoint(folder, progress, index, {_DENSE: zlib.crc32(data)}).write_manifest()
             folder.sync()
             (folder / COMPLETE).write(b"")
             for synced in (folder, self.folder):
@@ -169,10 +184,11 @@ class Checkpoints:
             self._prune(progress)
 
         if attempt := _together(ranks, begin if ranks.leader else lambda: None)[0]:
-            prefix = f"tables-{attempt}-{ranks.rank:05}"
+            prefix, mine = f"tables-{attempt}-{ranks.rank:05}", list[Slice]()
             try:
-                parts = _together(ranks, lambda: (slices.save(shards, prefix, write), checksums))
-                _together(ranks, commit if ranks.leader else lambda: None)
+                _together(ranks, lambda: mine.extend(slices.save(shards, prefix, write, io_threads())))
+                index = list(chain(*ranks.gather_to(0, mine)))
+                _together(ranks, lambda: commit(index) if ranks.leader else None)
             except UserError:
                 with suppress(OSError, UserError):  # A full disk should get its space back.
                     if ranks.leader and not (folder / COMPLETE).exists():
@@ -181,15 +197,37 @@ class Checkpoints:
                 raise
 
     def _prune(self, progress: dict[str, Any]) -> None:
-        for step in set(self._steps()) - {progress["step"], progress["best_step"]}:
-            (self._folder(step) / COMPLETE).delete()
-            self._folder(step).delete()
+        """Begins to delete the other checkpoints. No other rank waits for it, and the next save does."""
+        if old := set(self._steps()) - {progress["step"], progress["best_step"]}:
+            self._deleting = _in_background(self._delete, sorted(old))
+
+    def _delete(self, steps: list[int]) -> None:
+        try:
+            for step in steps:
+                self.still_locked()
+                (self._folder(step) / COMPLETE).delete()
+                self._folder(step).delete()
+        except (OSError, UserError) as error:
+            log.warning(f"An old checkpoint was not deleted, and the next save will try again: {error}")
 
     def _folder(self, step: int) -> Location:
         return self.folder / f"step-{step:09}"
 
     def _steps(self) -> list[int]:
         return [int(match[1]) for child in self.folder.children() if (match := re.fullmatch(r"step-(\d+)", child.name))]
+
+
+def io_threads() -> int:
+    """Even one core keeps several requests to a disk or a store under way."""
+    return min(max(torch.get_num_threads(), 4), 16)
+
+
+def _in_background(work: Callable[..., None], *arguments: Any) -> Future[None]:
+    thread = ThreadPoolExecutor(1, "checkpoint")
+    try:
+        return thread.submit(work, *arguments)
+    finally:
+        thread.shutdown(wait=False)
 
 
 def _together(ranks: Ranks, work: Callable[[], Any]) -> list[Any]:

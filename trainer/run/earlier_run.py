@@ -36,7 +36,7 @@ class EarlierRun:
     def paste(self, table: str, columns: int, engine: Engine, into: str, column: int = 0) -> None:
         """Copies the first `columns` of a table, row for row, to `column` of one of the engine's.
 
-        A rank reads only the files that hold its rows, one at a time.
+        A rank reads only the slices that hold its rows, one at a time.
         """
         for shard in engine.shards():
             if (shard.table, shard.part) == (into, WEIGHTS):

@@ -8,7 +8,6 @@ import numpy as np
 from shardrec.models.errors import UserError
 from shardrec.models.options import Affects
 from shardrec.models.ranking.collaborative_catalog import PairOptions
-from shardrec.sharding import slices
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
 from shardrec.trainer.config.comparing import differences
@@ -83,4 +82,4 @@ def carry_over(earlier: EarlierRun, engine: Engine) -> None:
         for shard in engine.shards()
         if shard.row < earlier.tables[shard.table].rows
     ]
-    slices.load(old, earlier.checkpoint.index, earlier.checkpoint.read)
+    earlier.checkpoint.load(old)

@@ -11,6 +11,7 @@ from shardrec.models.errors import UserError
 from shardrec.sharding import slices
 from shardrec.sharding.distributed.ranks import join
 from shardrec.trainer.config.loading import override
+from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run import checkpoints
 from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
@@ -71,6 +72,24 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(clicks, tmp_path):
     config = small(clicks, tmp_path / "run", tables__backend="sharded", tables__placement={"*": "row_wise"})
     assert run_ranks(2, run_out_of_space, config)[0] == ["step-000000003"]
     assert_same_state(state(config.out), state(f"{config.out}-unbroken"))
+
+
+def test_no_save_waits_for_the_deletion_of_the_last(clicks, tmp_path, monkeypatch):
+    def slow_delete(location):
+        if location.name == "step-000000003" and location.exists():
+            assert trained_on.wait(60)
+        delete(location)
+
+    def look(_):
+        seen.extend(folders(tmp_path / "run"))
+        trained_on.set()
+
+    trained_on, delete, seen = threading.Event(), Location.delete, []
+    monkeypatch.setattr(Location, "delete", slow_delete)
+    monkeypatch.setattr(checkpoints, "spare_bytes", lambda _: 1000)
+    with after_step(8, look):
+        train(small(clicks, tmp_path / "run"))
+    assert seen == ["step-000000003", "step-000000006"] and folders(tmp_path / "run") == ["step-000000010"]
 
 
 @pytest.fixture(scope="module")
