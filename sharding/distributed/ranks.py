@@ -2,8 +2,9 @@
 
 import atexit
 import os
+import pickle
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -73,6 +74,20 @@ class Ranks:
             with _waiting():
                 dist.gather_object(value, values or None, dst=rank, group=self.group)
         return values
+
+    def all_to_all(self, values: Sequence[T]) -> list[T]:
+        """Sends each rank its entry of `values`, and returns what each has sent to this one."""
+        if self.size == 1:
+            return list(values)
+        parts = [pickle.dumps(value) for value in values]
+        sizes = torch.tensor([len(part) for part in parts])
+        coming = torch.empty_like(sizes)
+        with _waiting():
+            dist.all_to_all_single(coming, sizes, group=self.group)
+            sent = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
+            received = sent.new_empty(int(coming.sum()))
+            dist.all_to_all_single(received, sent, coming.tolist(), sizes.tolist(), group=self.group)
+        return [pickle.loads(part.numpy().data) for part in received.split(coming.tolist())]
 
     def from_leader(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone, and gives every rank its result."""

@@ -1,6 +1,6 @@
 """Searches the whole catalogue while each rank holds only its own span of the item vectors.
 
-Queries travel to the vectors, and short lists travel back.
+Queries travel to the vectors, and short lists travel back. Then all ranks merge their own queries' lists at once.
 """
 
 from collections.abc import Callable, Iterator
@@ -49,19 +49,22 @@ class ExactTopK:
     def fetch(self, rows: np.ndarray) -> np.ndarray:
         """[rows, width], with zeros for the reserved rows."""
         vectors = np.zeros((len(rows), self.width), np.float32)
-        for rank, asked in enumerate(self.ranks.gather(rows)):
+        answers = []
+        for asked in self.ranks.gather(rows):
             here = np.flatnonzero(self.holds(asked))
             held = self.vectors[torch.from_numpy(asked[here].astype(np.int64) - self.first)].cpu().numpy()
-            for places, values in self.ranks.gather_to(rank, (here, held)):
-                vectors[places] = values
+            answers.append((here, held))
+        for places, values in self.ranks.all_to_all(answers):
+            vectors[places] = values
         return vectors
 
     def top(self, queries: np.ndarray, k: int, left_out: Ragged, search: Search | None = None) -> Found:
         """The `k` items of the highest inner product with each query. A query of zeros finds none."""
-        for rank, (theirs, unwanted) in enumerate(self.ranks.gather((queries, left_out))):
-            found = (search or self.exact)(theirs, k, only(unwanted, self.holds(unwanted.values)))
-            if parts := self.ranks.gather_to(rank, found):
-                scores, rows = best_of(parts, k)
+        found = [
+            (search or self.exact)(theirs, k, only(unwanted, self.holds(unwanted.values)))
+            for theirs, unwanted in self.ranks.gather((queries, left_out))
+        ]
+        scores, rows = best_of(self.ranks.all_to_all(found), k)
         return scores, np.where(np.isfinite(scores) & queries.any(axis=1, keepdims=True), rows, 0)
 
     def holds(self, rows: np.ndarray) -> np.ndarray:
