@@ -2,9 +2,11 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -16,6 +18,11 @@ from shardrec.trainer.data.retyped import TEXT, as_lists, find_spellings, is_lis
 from shardrec.trainer.io.addresses import without_query
 from shardrec.trainer.io.storage import Location
 
+if TYPE_CHECKING:  # Converting files imports no torch.
+    from shardrec.sharding.distributed.ranks import Ranks
+
+_FOOTER_THREADS = 32
+"""They mostly wait for a store."""
 _TEXT_DATA = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|data|dat|libfm)(\.(gz|zst|bz2))?$", re.IGNORECASE)
 _NOTES = re.compile(r"\.(txt|json)$", re.IGNORECASE)
 _DICTIONARY_BYTES = 32 << 20
@@ -38,21 +45,21 @@ class DataFile:
 
 
 class Dataset:
-    """The files in the order given, and by name within a folder or glob."""
+    """The files in the order given, and by name within a folder or glob.
 
-    def __init__(self, addresses: Sequence[str]) -> None:
+    With `ranks`, which must all make it together, rank 0 lists the files and each reads a share of the footers.
+    """
+
+    def __init__(self, addresses: Sequence[str], ranks: "Ranks | None" = None) -> None:
         self.name = ", ".join(map(without_query, addresses))
-        found = [entry for address in addresses for entry in _without_notes(find_files(address)).items()]
-        require_distinct(location for location, _ in found)
-        with ThreadPoolExecutor(16) as pool:
-            files = list(pool.map(lambda entry: _read_footer(*entry), found))
+        files = _read_together(addresses, ranks) if ranks and ranks.size > 1 else _read_footers(_listed(addresses))
         self.files = [file for file in files if sum(file.groups)]
         self.rows = sum(sum(file.groups) for file in self.files)
         if not self.rows:
             raise UserError(f"{self.name}: the data holds no rows.")
         self.types: dict[str, pa.DataType] = {}
         stored: dict[str, dict[pa.DataType, None]] = {}
-        for file in self.files:
+        for file in self._one_of_each_layout():
             for column in file.schema:
                 stored.setdefault(column.name, {})[column.type] = None
         for name, kinds in stored.items():
@@ -68,7 +75,7 @@ class Dataset:
 
     def require(self, columns: Iterable[str]) -> None:
         wanted = list(columns)
-        for file in self.files:
+        for file in self._one_of_each_layout():
             names = {*file.schema.names, *file.partition}
             for column in wanted:
                 if column not in names:
@@ -88,7 +95,8 @@ class Dataset:
 
     def common_type(self, column: str) -> pa.DataType:
         """A type that holds the column's values from every file: the widest, or else text."""
-        kinds = {self.types[column], *(f.schema.field(column).type for f in self.files if column not in f.partition)}
+        files = self._one_of_each_layout()
+        kinds = {self.types[column], *(f.schema.field(column).type for f in files if column not in f.partition)}
         kinds = {kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds}
         if listed := column in self._listed:
             kinds = {kind if is_list(kind) or kind == pa.null() else pa.list_(kind) for kind in kinds}
@@ -99,8 +107,19 @@ class Dataset:
             return pa.list_(pa.string()) if listed else pa.string()
 
     def values_per_row(self, columns: Iterable[str]) -> float:
-        total = sum(file.values.get(column, sum(file.groups)) for column in columns for file in self.files)
+        asked, total = Counter(columns), 0
+        width = asked.total()
+        for file in self.files:
+            rows = sum(file.groups)
+            total += rows * width + sum((values - rows) * asked[column] for column, values in file.values.items())
         return max(1.0, total / self.rows)
+
+    def _one_of_each_layout(self) -> list[DataFile]:
+        """The first file of those with the same columns. Most data sets have one layout, and many files."""
+        first: dict[tuple[object, ...], DataFile] = {}
+        for file in self.files:
+            first.setdefault((id(file.schema), *file.partition), file)
+        return list(first.values())
 
     def _texts(self, column: str) -> Iterator[pa.Array]:
         for file in self.files:
@@ -110,6 +129,40 @@ class Dataset:
                         yield from (batch[column] for batch in parquet.iter_batches(columns=[column]))
                 except (pa.ArrowException, OSError) as error:
                     raise UserError(f'{file.location}: column "{column}" cannot be read: {error}') from error
+
+
+def _listed(addresses: Sequence[str]) -> list[tuple[Location, int]]:
+    found = [entry for address in addresses for entry in _without_notes(find_files(address)).items()]
+    require_distinct(location for location, _ in found)
+    return found
+
+
+def _read_together(addresses: Sequence[str], ranks: "Ranks") -> list[DataFile]:
+    found = ranks.from_leader(lambda: _listed(addresses))
+    mine: list[DataFile] | UserError
+    try:
+        mine = _read_footers(found[len(found) * ranks.rank // ranks.size : len(found) * (ranks.rank + 1) // ranks.size])
+    except UserError as error:
+        mine = error
+    files: list[DataFile] = []
+    for part in ranks.gather(mine):
+        if isinstance(part, UserError):  # Every rank names the first bad file.
+            raise part
+        files += part
+    return files
+
+
+def _read_footers(found: Sequence[tuple[Location, int]]) -> list[DataFile]:
+    """Files with the same columns share one schema, which is then pickled and examined once."""
+    shared: dict[tuple[bytes, frozenset[str]], DataFile] = {}
+
+    def read(entry: tuple[Location, int]) -> DataFile:
+        file = _read_footer(*entry)
+        first = shared.setdefault((file.schema.serialize().to_pybytes(), file.texts), file)
+        return replace(file, schema=first.schema, texts=first.texts)
+
+    with ThreadPoolExecutor(_FOOTER_THREADS) as pool:
+        return list(pool.map(read, found))
 
 
 def _without_notes(files: dict[Location, int]) -> dict[Location, int]:
@@ -127,21 +180,27 @@ def _read_footer(location: Location, size: int) -> DataFile:
             raise UserError(f"{location} is not Parquet. First {convert}") from error
         hint = "" if location.name.endswith(".parquet") else f" If it is text, first {convert}"
         raise UserError(f"{location}: cannot be read as Parquet: {error}{hint}") from error
-    if len(set(schema.names)) < len(schema.names):
-        twice = next(name for name in schema.names if schema.names.count(name) > 1)
+    names = schema.names
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
         raise UserError(f'{location}: two columns are named "{twice}".')
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    rows = tuple(group.num_rows for group in groups)
     values = {path[0]: sum(g.column(i).num_values for g in groups) for i, path in enumerate(paths) if len(path) > 1}
+    strings = {name for name, kind in zip(names, schema.types) if kind in TEXT}
     texts = frozenset(
         path[0]
         for i, path in enumerate(paths)
-        if schema.field(path[0]).type in (pa.string(), pa.large_string())
-        and not any("DELTA" in encoding for group in groups for encoding in group.column(i).encodings)
-        and all(g.column(i).total_uncompressed_size <= max(_DICTIONARY_BYTES, 32 * g.num_rows) for g in groups)
+        if path[0] in strings and all(_suits_a_dictionary(group.column(i), count) for group, count in zip(groups, rows))
     )
     partition = {
         unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
         for key, equals, value in (folder.partition("=") for folder in location.path.split("/")[:-1])
-        if equals and key and unquote(key) not in schema.names
+        if equals and key and unquote(key) not in names
     }
-    return DataFile(location, size, tuple(group.num_rows for group in groups), schema, values, partition, texts)
+    return DataFile(location, size, rows, schema, values, partition, texts)
+
+
+def _suits_a_dictionary(chunk: pq.ColumnChunkMetaData, rows: int) -> bool:
+    small = chunk.total_uncompressed_size <= max(_DICTIONARY_BYTES, 32 * rows)
+    return small and "DELTA" not in "".join(chunk.encodings)

@@ -23,9 +23,9 @@ def prefetch(items: Iterator[T], depth: int) -> Generator[T, None, None]:
 
 
 @contextmanager
-def workers(threads: int) -> Iterator[Executor]:
-    """Threads whose waiting tasks are dropped at the end. One thread is the caller's own."""
-    pool = ThreadPoolExecutor(threads, "reader") if threads > 1 else _AtOnce()
+def workers(threads: int, background: bool = False) -> Iterator[Executor]:
+    """Threads whose waiting tasks are dropped at the end. One is the caller's own, unless `background`."""
+    pool = ThreadPoolExecutor(threads, "reader") if threads > 1 or background else _AtOnce()
     try:
         yield pool
     finally:

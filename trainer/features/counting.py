@@ -1,4 +1,7 @@
-"""Counts a table's ids in bounded memory. Counters from different ranks merge to the same result as one."""
+"""Counts a table's ids in bounded memory. Counters from different ranks merge to the same result as one.
+
+A counter's `tally` does the work on a batch that changes nothing, and so may run on any thread. `add` takes its result.
+"""
 
 from dataclasses import replace
 
@@ -8,6 +11,7 @@ import pyarrow.compute as pc
 
 from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS, UNSEEN_ROW
 from shardrec.models.regulariser import COUNT_SLOTS
+from shardrec.trainer.data.arrays import stored_values
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.keys import GOLDEN, is_text, keys_of, mix
@@ -34,8 +38,11 @@ class RowCounter:
         slots = COUNT_SLOTS if space.encoding == "zero_collision" else min(space.rows, COUNT_SLOTS)
         self.counts = np.zeros(slots, np.int64)
 
-    def add(self, column: str, ids: pa.Array) -> None:
-        np.add.at(self.counts, self.space.encode(column, ids) & (COUNT_SLOTS - 1), 1)
+    def tally(self, column: str, ids: pa.Array) -> np.ndarray:
+        return np.bitwise_and(self.space.encode(column, ids), COUNT_SLOTS - 1, dtype=np.intp)
+
+    def add(self, slots: np.ndarray) -> None:
+        np.add.at(self.counts, slots, 1)
 
     def merge(self, other: "RowCounter") -> "RowCounter":
         self.counts += other.counts
@@ -53,14 +60,20 @@ class KeyCounter:
         """Keys taken since the parts were last made one."""
         self.smallest: np.ndarray | None = None
 
-    def add(self, column: str, ids: pa.Array) -> None:
+    def tally(self, column: str, ids: pa.Array) -> tuple[_Part, int]:
+        """The distinct ids, and how many are missing."""
         try:
             keys, counts, texts = _tally(column, ids)
         except BadValue:
             keys_of(column, ids.dictionary_decode() if pa.types.is_dictionary(ids.type) else ids)  # Names the row.
             raise
-        self.missing += len(ids) - int(counts.sum())
-        self._take((keys, counts, pc.binary_slice(texts, 0, _SHORT_TEXT + 1) if _long(texts).any() else texts))
+        if texts.null_count < len(texts) and _long(texts).any():
+            texts = pc.binary_slice(texts, 0, _SHORT_TEXT + 1)
+        return (keys, counts, texts), len(ids) - int(counts.sum())
+
+    def add(self, tallied: tuple[_Part, int]) -> None:
+        self._take(tallied[0])
+        self.missing += tallied[1]
 
     def merge(self, other: "KeyCounter") -> "KeyCounter":
         self.missing += other.missing
@@ -140,9 +153,12 @@ class TextFinder:
             self.wanted[RESERVED_ROWS + first_new :] = _long(space.texts[first_new:])
         self.found: list[tuple[np.ndarray, pa.Array]] = []
 
-    def add(self, column: str, ids: pa.Array) -> None:
+    def tally(self, column: str, ids: pa.Array) -> tuple[np.ndarray, pa.Array]:
         keys, _, texts = _tally(column, ids)
-        self._take(self.space.rows_of(keys), texts)
+        return self.space.rows_of(keys), texts
+
+    def add(self, tallied: tuple[np.ndarray, pa.Array]) -> None:
+        self._take(*tallied)
 
     def merge(self, other: "TextFinder") -> "TextFinder":
         for rows, texts in other.found:
@@ -175,7 +191,10 @@ def _tally(column: str, ids: pa.Array) -> _Part:
     if is_text(ids.type):
         ids = ids.cast(pa.large_binary()).dictionary_encode()
     if pa.types.is_dictionary(ids.type):
-        counts = np.bincount(ids.indices.drop_null().to_numpy(), minlength=len(ids.dictionary))
+        indices = ids.indices
+        counts = np.bincount(
+            stored_values(indices.drop_null() if indices.null_count else indices), minlength=len(ids.dictionary)
+        )
         used = np.flatnonzero(counts)
         keys, values, present = keys_of(column, ids.dictionary.take(used))
         counts = counts[used] if present is None else counts[used][present]

@@ -1,34 +1,36 @@
-"""Fits features to the training data. Each rank scans its own span, and the result is that of one rank."""
+"""Fits features to the training data. Each rank scans its own span, with the result of one thread on one rank."""
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, MISSING_ROW, UNSEEN_ROW, WEIGHT
 from shardrec.models.regulariser import COUNT_SLOTS
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.config.features import Feature, table_owners
-from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.prefetch import workers
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.data.scans import SAMPLE_ROWS, own_span, sample_rows, sampled
+from shardrec.trainer.data.scans import own_span, sample_rows
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.counting import MIN_COUNT, KeyCounter, RowCounter, TextFinder, fold_counts
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.numbers import BUCKETS, NumberFit
+from shardrec.trainer.features.scan import Scan
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.features.trees import LEAVES, TREES, Trees, fit_trees
 from shardrec.trainer.features.vectors import VectorFit
 
-_VECTOR_VALUES = 4_000_000
 _TREE_ROWS = 500_000
 _TREE_VALUES = 30_000_000
 _MOST_HASHED_ROWS = 50_000_000
@@ -57,54 +59,6 @@ class Target:
         return {LABEL: np.maximum(labels, 0) if self.binary else labels} | weights
 
 
-@dataclass
-class _Scan:
-    """What one pass gathers."""
-
-    features: Features
-    counters: dict[str, Any]
-    numbers: Sequence[str]
-    """The numbers and vectors to sample."""
-    target: Target | None
-    position: int
-    known: dict[str, IdSpace]
-    samples: dict[str, list[np.ndarray]] = field(default_factory=dict)
-    filled: set[str] = field(default_factory=set)
-    """The features that have held any id."""
-    label_sums: np.ndarray = field(default_factory=lambda: np.zeros(5))
-    """The weight, its products with the label and its square, and how many labels are -1 and 0."""
-
-    def names(self) -> list[str]:
-        return [n for n, s in self.features.specs.items() if s.reads_ids and self.features.table(n) in self.counters]
-
-    def add(self, batch: pa.RecordBatch) -> Rows:
-        features = self.features
-        for name in self.names():
-            ids, lengths = features.raw_ids(name, batch)
-            if len(ids):
-                self.filled.add(name)
-            try:
-                if known := self.known.get(features.table(name)):
-                    ids = known.respelt(features.column(name), ids)
-                self.counters[features.table(name)].add(features.column(name), ids)
-            except BadValue as error:
-                raise (error if lengths is None else columns.in_lists(error, lengths)) from None
-        sizes = {name: min(SAMPLE_ROWS, _VECTOR_VALUES // (features.specs[name].size or 1)) for name in self.numbers}
-        rows = int(features.statistics["rows"])
-        chosen = {size: sampled(self.position, batch.num_rows, size, rows) for size in set(sizes.values())}
-        self.position += batch.num_rows
-        for name, size in sizes.items():
-            self.samples.setdefault(name, []).append(features.raw_numbers(name, batch)[chosen[size]])
-        if target := self.target:
-            raw = columns.labels(target.label, batch[target.label], target.binary).astype(np.float64)
-            labels = np.maximum(raw, 0) if target.binary else raw
-            weights = columns.weights(target.weight, batch[target.weight]) if target.weight else np.ones_like(labels)
-            weighted = weights * labels
-            sums = [weights.sum(dtype=np.float64), weighted.sum(), (weighted * labels).sum()]
-            self.label_sums += [*sums, np.count_nonzero(raw == -1), np.count_nonzero(raw == 0)]
-        return Rows({}, batch.num_rows)
-
-
 def fit_features(
     specs: dict[str, Feature],
     data: Dataset,
@@ -129,7 +83,7 @@ def fit_features(
         elif owner.rows:
             features.spaces[table] = IdSpace(owner.encoding, owner.rows)  # type: ignore[arg-type]
     numbers = [name for name, spec in specs.items() if spec.type in ("number", "vector")]
-    start, stop = own_span(data.rows, ranks)
+    threads = torch.get_num_threads()
     unmeasured = target
     finders: dict[str, TextFinder] = {}
     filled: set[str] = set()
@@ -149,27 +103,21 @@ def fit_features(
             for table, owner in owners.items()
             if table not in features.counts and ready(owner)
         }
-        scan = _Scan(features, counters | finders, numbers, unmeasured, start, known.spaces)
-        wanted = features.columns([*scan.names(), *numbers]) + (unmeasured.columns() if unmeasured else [])
-        for _ in ParquetSource(data, wanted, scan.add).read([(start, stop)]):
-            pass
+        scan = Scan(features, counters | finders, numbers, unmeasured, known.spaces)
+        scan.run(data, own_span(data.rows, ranks), threads)
         filled.update(*ranks.gather(scan.filled))
         scan.counters.clear()
         for table in list(finders):
             features.spaces[table] = ranks.from_leader(ranks.merge(finders.pop(table), TextFinder.merge).completed)
-        for table in list(counters):
-            first_new = known.spaces[table].size if table in known.spaces else 0
-            least = owners[table].min_count or min_count
-            merged = ranks.merge(counters.pop(table), lambda ours, theirs: ours.merge(theirs))
-            space, counts = ranks.from_leader(partial(_settle, table, merged, least, known.spaces.get(table)))
+        least = {table: owners[table].min_count or min_count for table in counters}
+        for table, (space, counts) in _settle_all(counters, least, known, ranks, threads):
             features.spaces[table] = space
+            first_new = known.spaces[table].size if table in known.spaces else 0
             if space.texts is not None and (finder := TextFinder(space, first_new)).wanted.any():
                 finders[table] = finder
             if counts is not None:
                 features.counts[table] = counts.astype(np.float32)
-        for name in numbers:
-            sample = np.concatenate([part for parts in ranks.gather(scan.samples.pop(name, [])) for part in parts])
-            _fit_numbers(name, sample, features, known)
+        _fit_samples(scan.samples, features, known, ranks, threads)
         if unmeasured:
             features.statistics |= _label_statistics(unmeasured, np.sum(ranks.gather(scan.label_sums), axis=0))
         numbers, unmeasured = [], None
@@ -180,12 +128,28 @@ def fit_features(
     return features
 
 
-def _fit_numbers(name: str, sample: np.ndarray, features: Features, known: Features) -> None:
+def _fit_samples(
+    samples: dict[str, list[np.ndarray]], features: Features, known: Features, ranks: Ranks, threads: int
+) -> None:
+    """Fits the numbers and vectors, one on each thread, and frees their samples."""
+    with workers(threads) as pool:
+        for names in _groups(list(samples), threads):
+            gathered = [np.concatenate([*chain(*ranks.gather(samples.pop(name)))]) for name in names]
+            for name, (fit, counts) in zip(names, pool.map(partial(_fit_sample, features, known), names, gathered)):
+                if isinstance(fit, VectorFit):
+                    features.vectors[name] = fit
+                else:
+                    features.numbers[name], features.counts[name] = fit, counts
+
+
+def _fit_sample(
+    features: Features, known: Features, name: str, sample: np.ndarray
+) -> tuple[NumberFit | VectorFit, Any]:
+    """The fit, and for a number how often training uses each bucket."""
     spec = features.specs[name]
     if spec.type == "vector":
         vector = known.vectors.get(name)
-        features.vectors[name] = vector if vector and not vector.constant else VectorFit.of(sample)
-        return
+        return vector if vector and not vector.constant else VectorFit.of(sample), None
     fit = known.numbers.get(name)
     if not fit or fit.constant:
         fresh = NumberFit.of(sample, spec.buckets or BUCKETS)
@@ -193,8 +157,11 @@ def _fit_numbers(name: str, sample: np.ndarray, features: Features, known: Featu
             fresh = replace(fit, sole_row=None)
         fit = fresh
     share = np.full(len(sample), features.statistics["rows"] / max(len(sample), 1))
-    features.numbers[name] = fit
-    features.counts[name] = fold_counts(fit.bucket(sample), share, fit.rows).astype(np.float32)
+    return fit, fold_counts(fit.bucket(sample), share, fit.rows).astype(np.float32)
+
+
+def _groups(names: list[str], size: int) -> list[list[str]]:
+    return [names[first : first + size] for first in range(0, len(names), size)]
 
 
 def _hold_constants(features: Features, known: Features, filled: set[str]) -> None:
@@ -217,7 +184,7 @@ def _fit_trees(name: str, features: Features, data: Dataset, target: Target | No
     def encode(batch: pa.RecordBatch) -> Rows:
         return Rows(features.tree_inputs(names, batch) | target.encode(batch), batch.num_rows)
 
-    source = ParquetSource(data, features.columns(names) + target.columns(), encode)
+    source = ParquetSource(data, features.columns(names) + target.columns(), encode, torch.get_num_threads())
     sample = sample_rows(source, ranks, min(_TREE_ROWS, _TREE_VALUES // len(names)))
 
     def fit() -> Trees:
@@ -225,6 +192,17 @@ def _fit_trees(name: str, features: Features, data: Dataset, target: Target | No
         return fit_trees(inputs, sample[LABEL], weights, target.binary, spec.trees or TREES, spec.leaves or LEAVES)
 
     return ranks.from_leader(fit)
+
+
+def _settle_all(
+    counters: dict[str, Any], least: dict[str, int], known: Features, ranks: Ranks, threads: int
+) -> Iterator[tuple[str, tuple[IdSpace, np.ndarray | None]]]:
+    """Merges the ranks' counters, frees them, and settles one table on each of rank 0's threads."""
+    for tables in _groups(list(counters), ranks.from_leader(lambda: threads)):
+        merged = [ranks.merge(counters.pop(table), lambda ours, theirs: ours.merge(theirs)) for table in tables]
+        with workers(threads) as pool:
+            settle = partial(pool.map, _settle, tables, merged, map(least.get, tables), map(known.spaces.get, tables))
+            yield from zip(tables, ranks.from_leader(lambda: list(settle())))  # noqa: B023
 
 
 def _settle(

@@ -73,7 +73,7 @@ def retrieve(
     keep = list(dict.fromkeys([keep] if isinstance(keep, str) else keep))
     _check(top, keep, search, recall)
     require_unused(out, ranks)
-    data = ranks.from_leader(lambda: Dataset(addresses(queries)))
+    data = Dataset(addresses(queries), ranks)
     data.require([*keep, *filter(None, [like])])
     task, engine = load_retrieval_run(run, ranks, "`shardrec predict` scores its rows.")
     small = task.space.size <= EXACT_ITEMS or data.rows <= EXACT_QUERIES

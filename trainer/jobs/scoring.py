@@ -57,7 +57,7 @@ def predict(
     exported = ranks.from_leader(lambda: _is_export_and_not_run(RunFolder(run_or_export)))
     features, model, score = (_from_export if exported else _from_run)(run_or_export, ranks)
     attended = _attention_columns(features, model, ranks.device, keep) if attention else []
-    dataset = ranks.from_leader(lambda: Dataset(addresses(data)))
+    dataset = Dataset(addresses(data), ranks)
     source = source_keeping(keep, dataset, features)
     kept = [(name, dataset.common_type(name)) for name in keep]
     schema = pa.schema([*kept, (SCORE, pa.float32()), *((name, pa.list_(pa.float32())) for name in attended)])

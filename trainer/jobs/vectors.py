@@ -81,7 +81,7 @@ def _item_vectors(run: Path, ranks: Ranks) -> tuple[pa.DataType, int, Iterable[B
 
 
 def _user_vectors(run: Path, users: list[str], column: str, ranks: Ranks) -> tuple[pa.DataType, int, Iterable[Block]]:
-    data = ranks.from_leader(lambda: Dataset(users))
+    data = Dataset(users, ranks)
     task, engine = load_retrieval_run(run, ranks, "Name its table of users with --table.")
     last = ranks.from_leader(lambda: _last_rows(data, column))
     asked = task.queries(engine, lambda: task.catalogue(engine), data, [column])

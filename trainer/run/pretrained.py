@@ -31,7 +31,7 @@ VECTOR = "vector"
 class VectorFile:
     def __init__(self, address: str, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.data = ranks.from_leader(lambda: Dataset([address]))
+        self.data = Dataset([address], ranks)
         self.data.require([ID, VECTOR])
         lengths = ParquetSource(self.data, [VECTOR], _lengths)
         self.width = int(ranks.from_leader(lambda: next(lengths.read([(0, 1)]))[VECTOR][0]))

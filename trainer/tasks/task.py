@@ -185,7 +185,7 @@ class Task(ABC):
     def dataset(self, addresses: Sequence[str]) -> Dataset:
         key = tuple(addresses)
         if key not in self._datasets:
-            self._datasets[key] = self.ranks.from_leader(lambda: Dataset(key))
+            self._datasets[key] = Dataset(key, self.ranks)
         return self._datasets[key]
 
     def infer(

@@ -185,7 +185,7 @@ def test_unique_long_texts_are_left_out(tmp_path):
 def test_counting_does_not_keep_long_texts():
     counter, before = KeyCounter(1 << 20), pa.total_allocated_bytes()
     for first in range(0, 10_000, 1000):
-        counter.add("review", texts(range(first, first + 1000)))
+        counter.add(counter.tally("review", texts(range(first, first + 1000))))
     assert pa.total_allocated_bytes() - before < 100 * 10_000
 
 

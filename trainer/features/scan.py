@@ -1,0 +1,119 @@
+"""One pass of fitting over a rank's rows, on all of its threads.
+
+Any thread tallies any batch. Each table's tallies are then added in the order of the rows, so the result does not
+depend on the number of threads, and no counter is kept twice.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from contextlib import ExitStack
+from itertools import cycle
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardrec.trainer.data.bad_value import BadValue
+from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.prefetch import workers
+from shardrec.trainer.data.reader import ParquetSource
+from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.scans import SAMPLE_ROWS, sampled
+from shardrec.trainer.features import columns
+from shardrec.trainer.features.ids import IdSpace
+from shardrec.trainer.features.transform import Features
+
+if TYPE_CHECKING:
+    from shardrec.trainer.features.fit import Target
+
+_VECTOR_VALUES = 4_000_000
+
+
+class _Tallies(NamedTuple):
+    """Of one batch, by feature."""
+
+    ids: dict[str, Any]
+    filled: set[str]
+    numbers: dict[str, np.ndarray]
+    label_sums: np.ndarray
+
+
+class Scan:
+    """`counters` are by table. `numbers` are the numbers and vectors to sample."""
+
+    def __init__(
+        self,
+        features: Features,
+        counters: dict[str, Any],
+        numbers: Sequence[str],
+        target: "Target | None",
+        known: dict[str, IdSpace],
+    ) -> None:
+        self.features, self.counters, self.target, self.known = features, counters, target, known
+        self.names = [
+            name for name, spec in features.specs.items() if spec.reads_ids and features.table(name) in counters
+        ]
+        self.samples: dict[str, list[np.ndarray]] = {name: [] for name in numbers}
+        self.filled: set[str] = set()
+        """The features that have held any id."""
+        self.label_sums = np.zeros(5)
+        """The weight, its products with the label and its square, and how many labels are -1 and 0."""
+
+    def run(self, data: Dataset, span: tuple[int, int], threads: int) -> None:
+        wanted = self.features.columns([*self.names, *self.samples]) + (self.target.columns() if self.target else [])
+        source = ParquetSource(data, wanted, lambda batch: Rows({"": self._tally(batch)}, len(batch)), threads)
+        position = span[0]
+        adding: deque[list[Future[None]]] = deque()
+        with ExitStack() as stack:
+            # A table keeps to one thread, which takes its batches in turn.
+            adders = [stack.enter_context(workers(1, background=threads > 1)) for _ in range(threads)]
+            adder_of: dict[str, Executor] = dict(zip(self.counters, cycle(adders)))
+            for rows in source.read([span]):
+                tallies: _Tallies = rows[""]
+                tables = map(self.features.table, tallies.ids)
+                adding.append(
+                    [adder_of[t].submit(self.counters[t].add, one) for t, one in zip(tables, tallies.ids.values())]
+                )
+                self._sample(tallies.numbers, position, len(rows), data.rows)
+                self.filled |= tallies.filled
+                self.label_sums += tallies.label_sums
+                position += len(rows)
+                if len(adding) > threads:
+                    _finish(adding.popleft())
+            _finish([added for batch in adding for added in batch])
+
+    def _tally(self, batch: pa.RecordBatch) -> _Tallies:
+        features, tallied, filled = self.features, {}, set()
+        for name in self.names:
+            ids, lengths = features.raw_ids(name, batch)
+            if len(ids):
+                filled.add(name)
+            try:
+                if known := self.known.get(features.table(name)):
+                    ids = known.respelt(features.column(name), ids)
+                tallied[name] = self.counters[features.table(name)].tally(features.column(name), ids)
+            except BadValue as error:
+                raise (error if lengths is None else columns.in_lists(error, lengths)) from None
+        numbers = {name: features.raw_numbers(name, batch) for name in self.samples}
+        return _Tallies(tallied, filled, numbers, _label_sums(self.target, batch) if self.target else np.zeros(5))
+
+    def _sample(self, numbers: dict[str, np.ndarray], position: int, count: int, rows: int) -> None:
+        sizes = {name: min(SAMPLE_ROWS, _VECTOR_VALUES // (self.features.specs[name].size or 1)) for name in numbers}
+        chosen = {size: np.flatnonzero(sampled(position, count, size, rows)) for size in set(sizes.values())}
+        for name, size in sizes.items():
+            self.samples[name].append(numbers[name][chosen[size]])
+
+
+def _finish(adding: list[Future[None]]) -> None:
+    for added in adding:
+        added.result()
+
+
+def _label_sums(target: "Target", batch: pa.RecordBatch) -> np.ndarray:
+    raw = columns.labels(target.label, batch[target.label], target.binary).astype(np.float64)
+    labels = np.maximum(raw, 0) if target.binary else raw
+    weights = columns.weights(target.weight, batch[target.weight]) if target.weight else np.ones_like(labels)
+    weighted = weights * labels
+    sums = [weights.sum(dtype=np.float64), weighted.sum(), (weighted * labels).sum()]
+    return np.array([*sums, np.count_nonzero(raw == -1), np.count_nonzero(raw == 0)])
