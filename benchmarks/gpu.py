@@ -5,6 +5,8 @@
 It needs 80 GB on the GPU and 10 GB of temporary disk. Without a GPU it runs at a small size, which checks the script
 and measures nothing of use. Each workload has a process of its own, so one failure leaves the others' results. They are
 set up and compiled side by side, and then timed one at a time.
+
+With 'tables.placement.*=row_wise', the one rank takes the steps of a cluster's rank, and exchanges with itself.
 """
 
 import argparse
@@ -36,7 +38,6 @@ COLUMNS = {
     "stock": "stock loop",
     "parquet": "from Parquet",
     "memory": "from memory",
-    "pipelined": "from memory, pipelined",
     "uncompiled_parquet": "uncompiled, from Parquet",
     "uncompiled_memory": "uncompiled, from memory",
     "no_graph": "uncompiled, no graph",
@@ -76,9 +77,6 @@ def measure(bench: Bench, workload: Workload) -> dict[str, Any]:
         ms |= {"uncompiled_memory": step_ms(bench, from_memory), "uncompiled_parquet": from_parquet()}
     engine.dense_step.reset()
     ms |= {"memory": step_ms(bench, from_memory), "parquet": from_parquet()}
-    engine.pipelined = True
-    ms["pipelined"] = step_ms(bench, from_memory)
-    engine.pipelined = False
 
     stock = bench.stock(workload.stock)
     ms["stock"] = step_ms(bench, stock)

@@ -1,8 +1,9 @@
 """Everything dense in a step: from looked-up rows to the loss."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -45,6 +46,9 @@ class Network(nn.Module):
         """The features' tables whose ids are 62-bit keys, to which the back end gives rows as they arrive."""
         self.longest: dict[str, int] = {}
         """The most ids that an example can have, for the lookups of which that is known."""
+        self.counts: Mapping[str, np.ndarray] = {}
+        self.counted_examples = 0
+        """How often so many examples used each row of the features' tables. The planner places tables by that."""
         self.growth = 1
         """Examples in a training step for each row of the batch, where negatives are drawn."""
         self.bf16 = False

@@ -32,7 +32,7 @@ from shardrec.models.inputs import Lookup, Table
 from shardrec.models.network import Network, Result
 from shardrec.sharding.batch import Batch, id_order, inputs_of
 from shardrec.sharding.dense import DenseStep
-from shardrec.sharding.shards import WEIGHTS, Shard
+from shardrec.sharding.shards import WEIGHTS, Shard, mapped_tables
 from shardrec.sharding.zero_collision import IdMap
 
 
@@ -64,11 +64,6 @@ class KeyedBatch(Pipelineable):
             tensor.record_stream(stream)
 
 
-def mapped_tables(network: Network) -> set[str]:
-    """The model's tables that use zero-collision hashing."""
-    return {table.name for table in network.model.tables if (table.ids or table.name) in network.zero_collision}
-
-
 class Collections(nn.Module):
     """The tables of some lookups, on the meta device until they are sharded.
 
@@ -89,6 +84,8 @@ class Collections(nn.Module):
             key = lookup.table.name in mapped, None if lookup.pooled else lookup.table.kernel_width
             groups.setdefault(key, {}).setdefault(lookup.table, []).append(lookup.feature)
         self.kinds = [(is_mapped, width is None) for is_mapped, width in groups]
+        self.lookups = [[read for read in lookups if read.table in tables] for tables in groups.values()]
+        """Of each collection."""
         self.collections = nn.ModuleList(
             self._collection(features, *kind, fp16, ranks) for kind, features in zip(self.kinds, groups.values())
         )
@@ -126,6 +123,10 @@ class Collections(nn.Module):
         fused = [module for module in self.collections.modules() if isinstance(module, FusedOptimizerModule)]
         return list(dict.fromkeys(leaf for module in fused for leaf in leaves(module.fused_optimizer)))
 
+    def kernels(self) -> list[Any]:
+        """Once sharded: FBGEMM's modules on this rank. TorchRec has no public way to them."""
+        return [optimizer._emb_module for optimizer in self.fused_optimizers()]
+
     def shards(self) -> list[Shard]:
         """Once sharded: this rank's part of the fused tables and of their optimizer state."""
         shards = []
@@ -152,16 +153,16 @@ class ShardableModel(Collections):
 
     def __init__(self, network: Network, fp16: bool = False, ranks: int = 1) -> None:
         super().__init__(network.model.lookups, fp16, mapped_tables(network), ranks)
-        self.dense = _Dense(network, self.kinds)
+        self.dense = DenseHalf(network, self.kinds)
 
     def forward(self, batch: KeyedBatch) -> tuple[Tensor, Result]:
         return self.dense(batch, [collection(batch.features) for collection in self.collections])
 
 
-class _Dense(nn.Module):
-    """One child holds all the dense work, so that the pipeline's tracer takes it whole and never looks inside."""
+class DenseHalf(nn.Module):
+    """From looked-up rows to the loss. As one child, it is taken whole by the tracer of TorchRec's pipelines."""
 
-    def __init__(self, network: Network, kinds: list[tuple[bool, bool]]) -> None:
+    def __init__(self, network: Network, kinds: Sequence[tuple[bool, bool]] = ()) -> None:
         super().__init__()
         self.network, self.step, self.kinds = network, DenseStep(network), kinds
         lookups = network.model.lookups

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from shardrec.models.options import Affects, Many, Section
 
-Placement = Literal["table_wise", "row_wise", "column_wise", "table_row_wise"]
+Placement = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "replicated"]
 Optimizer = Literal["rowwise_adagrad", "adagrad", "sgd", "adam"]
 
 EPS = 1e-8
@@ -40,6 +40,10 @@ class TablesConfig(Section):
         if self.cache_share and not self.host_memory:
             raise ValueError('"cache_share" has no effect without "host_memory"')
         return self
+
+    def kernel(self, table: str) -> str:
+        """As TorchRec names it."""
+        return "fused_uvm_caching" if table in self.host_memory else "fused"
 
     def for_inference(self, device: str) -> "TablesConfig":
         """SGD keeps no state, which is all that inference wants of an optimizer."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,7 @@ class DenseOptimizer:
         for parameter, values, grad in zip(parameters, self._views(self.flat), self._views(self.grad)):
             parameter.data, parameter.grad = values, grad
         self.lr = 0.0
+        self._summing: Any = None
         self.state = {
             "step": torch.zeros((), device=ranks.device),
             "mean": torch.zeros_like(self.flat),
@@ -46,13 +48,19 @@ class DenseOptimizer:
     def zero_grad(self) -> None:
         self.grad.zero_()
 
+    def start_all_reduce(self) -> None:
+        """Lets other work go on while the gradients are summed. Without it, `step` does both."""
+        if self.ranks.size > 1 and len(self.flat):
+            self._summing = dist.all_reduce(self.grad, async_op=True)
+
     def step(self) -> None:
         from torch.optim.adam import adam
 
         if not len(self.flat):
             return
         if self.ranks.size > 1:
-            dist.all_reduce(self.grad)
+            summing, self._summing = self._summing or dist.all_reduce(self.grad, async_op=True), None
+            summing.wait()
             self.grad /= self.ranks.size
         state = self.state
         adam(

@@ -1,10 +1,9 @@
 """The parts of tables that one rank holds, and their starting values."""
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import UNSEEN_ROW, Table
+from shardrec.models.network import Network
 
 WEIGHTS = "weight"
 
@@ -29,6 +29,8 @@ class Shard:
     row: int
     column: int
     tensor: Tensor
+    replica: bool = False
+    """Whether another rank holds the same values, and saves them."""
 
     def paste(self, values: Tensor, row: int, column: int = 0) -> None:
         """Copies in what overlaps of `values`, whose corner lies at (`row`, `column`) of the whole table."""
@@ -42,29 +44,42 @@ class Shard:
 def initialise(shards: Iterable[Shard], tables: Iterable[Table], seed: int) -> None:
     """Each block of rows has its own random stream, so the values depend on neither the plan nor the rank count."""
     by_name = {table.name: table for table in tables}
+    holders: dict[tuple[Table, int], list[Shard]] = {}
+    for shard in shards:
+        if shard.part == WEIGHTS:
+            table = by_name[shard.table]
+            block = _block_rows(table)
+            for start in range(shard.row // block * block, shard.row + len(shard.tensor), block):
+                holders.setdefault((table, start), []).append(shard)
 
-    def fill(shard: Shard, start: int, rows: int) -> None:
-        table = by_name[shard.table]
+    def fill(key: tuple[Table, int]) -> None:
+        table, start = key
         random = np.random.default_rng([seed, zlib.crc32(table.name.encode()), start])
-        uniform = torch.from_numpy(random.random((min(rows, table.rows - start), table.stored_width), np.float32))
-        values = starting_values(table, uniform.to(shard.tensor.device))
+        uniform = random.random((min(_block_rows(table), table.rows - start), table.stored_width), np.float32)
+        values = starting_values(table, torch.from_numpy(uniform).to(holders[key][0].tensor.device))
         if start == 0:
             values[UNSEEN_ROW] = 0  # Training may never reach it, and then it should say nothing.
-        shard.paste(values, start)
+        for shard in holders[key]:
+            shard.paste(values, start)
 
+    on_gpu = any(shard.tensor.is_cuda for alike in holders.values() for shard in alike)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for shard in shards:
-            if shard.part == WEIGHTS:
-                block = max(1, _BLOCK_VALUES // by_name[shard.table].stored_width)
-                starts = range(shard.row // block * block, shard.row + shard.tensor.shape[0], block)
-                each: Callable = pool.map if shard.tensor.is_cuda else map  # On a CPU, torch has threads of its own.
-                list(each(partial(fill, shard, rows=block), starts))
+        list(pool.map(fill, holders) if on_gpu else map(fill, holders))  # On a CPU, torch has threads of its own.
+
+
+def _block_rows(table: Table) -> int:
+    return max(1, _BLOCK_VALUES // table.stored_width)
 
 
 def starting_values(table: Table, uniform: Tensor) -> Tensor:
     """Turns [rows, stored width] draws between 0 and 1 into new rows, in place."""
     uniform.sub_(0.5).mul_(table.scale * 12**0.5)[:, table.random :] = 0
     return uniform
+
+
+def mapped_tables(network: Network) -> set[str]:
+    """The model's tables that use zero-collision hashing."""
+    return {table.name for table in network.model.tables if (table.ids or table.name) in network.zero_collision}
 
 
 def map_part(name: str, ranks: int) -> str:

@@ -60,7 +60,7 @@ class Slice(NamedTuple):
 
 def save(shards: Iterable[Shard], prefix: str, write: Write, threads: int = 1) -> list[Slice]:
     """Writes files whose names start with `prefix`, one on each thread at a time, and returns their index."""
-    files = enumerate(_fill_files(list(_pieces(shards)), threads))
+    files = enumerate(_fill_files(list(_pieces(shard for shard in shards if not shard.replica)), threads))
     written = _each(lambda file: _save_file(f"{prefix}-{file[0]:05}.safetensors", file[1], write), files, threads)
     return list(chain(*written))
 

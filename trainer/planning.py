@@ -1,6 +1,7 @@
 """`shardrec plan`: where a config's tables would live on a described cluster."""
 
-from typing import TYPE_CHECKING
+import logging
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -11,38 +12,62 @@ from shardrec.models.regulariser import COUNT_SLOTS
 from shardrec.models.retrieval import catalog as retrieval
 from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.sharding.sharded.fbgemm import require_fbgemm
+from shardrec.sharding.planner.job import Job
+from shardrec.sharding.planner.plan import Plan
+from shardrec.sharding.planner.remedies import make_plan
 from shardrec.trainer.config.features import table_owners
+from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.resolving import resolve
 from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.listing import find_files
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.numbers import BUCKETS, NumberFit
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.tasks.task import Task, make_task
 from shardrec.trainer.train import fitted_task
 
-if TYPE_CHECKING:
-    from shardrec.sharding.planner.plan import Plan
-
 _LARGE_DATA = DataSize(examples=10**9, ids=10**8)
+_SAMPLE_BYTES = 1 << 30
+"""Where the config gives every size, no more of the data is read, and only for how frequent its ids are."""
+
+log = logging.getLogger(__name__)
 
 
-def plan(config: Config, cluster: Cluster) -> "Plan":
-    """Training's own plan. It needs no GPU, allocates no table, and reads no data if the config gives every size."""
-    require_fbgemm("planning needs")
-    from shardrec.sharding.planner.planner import Job
-    from shardrec.sharding.planner.remedies import make_plan
-
+def plan(config: Config, cluster: Cluster) -> Plan:
+    """Training's own plan. It needs no GPU, allocates no table, and needs no data if the config gives every size."""
     if config.tables.backend == "plain":
         raise UserError("tables.backend=plain keeps every table whole in one process, so there is nothing to plan.")
     unknown = _unknown_size(config)
     if unknown and not config.data.train:
         raise UserError(f"{unknown}, so planning needs data.train.")
-    task = fitted_task(config, Ranks()) if unknown else _task_without_data(config)
+    sample = None if unknown else _sample(config)
+    whole = unknown or sample == config.data.train
+    task = fitted_task(config, Ranks()) if whole else _task_without_data(config)
     network = task.network(training=True)
+    if not whole:  # That task's counts are made up.
+        network.counts, network.counted_examples = _counts(config, sample) if sample else ({}, 0)
     if not network.model.lookups:
         raise UserError("the features need no table, so there is nothing to plan.")
     return make_plan(Job.of(network, config.tables, cluster, task.resolved.train.batch_size))
+
+
+def _sample(config: Config) -> list[str] | None:
+    """The first files of the training data, or all of it if it is small. None if it is not at hand."""
+    try:
+        files = [file for address in config.data.train for file in find_files(address).items()]
+    except UserError as error:
+        log.warning(f"planning without the data, which is not at hand: {error}")
+        return None
+    sizes = np.cumsum([size for _, size in files])
+    if not files or sizes[-1] <= _SAMPLE_BYTES:
+        return config.data.train or None
+    first = files[: max(1, int(np.searchsorted(sizes, _SAMPLE_BYTES, "right")))]
+    return [f"{file}?{query}" if (query := urlsplit(file.store).query) else str(file) for file, _ in first]
+
+
+def _counts(config: Config, files: list[str]) -> tuple[dict[str, np.ndarray], int]:
+    features = fitted_task(override(config, {"data.train": files, "data.valid": [], "data.test": []}), Ranks()).features
+    return features.counts, int(features.statistics["rows"])
 
 
 def _unknown_size(config: Config) -> str | None:

@@ -24,6 +24,6 @@ def plan(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show where each table would live on a cluster, and each rank's memory. Needs no GPU."""
+    """Show where tables would live on a cluster, each rank's memory and traffic, and a step's time. Needs no GPU."""
     found = api.plan(*words or (), cluster=cluster, gpu=gpu, host_memory=host_memory)
     typer.echo(json.dumps(found.as_json()) if as_json else found.describe(every_table=True))

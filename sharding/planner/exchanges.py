@@ -9,10 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardrec.models.inputs import Lookup, Table
+from shardrec.models.inputs import Lookup
+from shardrec.sharding.planner.layout import Layout
 
 LIMIT = 2**31 - 1
 """Values that one rank may send or receive in one exchange."""
+
+ADVICE = "Give the table's lists a max_length, or lower train.batch_size."
 
 USUAL_LENGTH = 20
 """What a list is taken to hold for each example where nothing is known of it."""
@@ -23,42 +26,18 @@ _SERVED_VALUES = 1 << 29
 """Values that a rank may have to serve to all others in a step of inference: a quarter of the limit, and 2 GiB."""
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A table's lookups, and where its shards are."""
+def load(layout: Layout, size: int, examples: int, ids: int, by_shard: float | np.ndarray) -> np.ndarray:
+    """[2, size + 1]: the values and the ids that each rank serves, and last those that a rank asks for.
 
-    reads: Sequence[Lookup]
-    placement: str
-    mapped: bool
-    """Whether it uses zero-collision hashing."""
-    ranks: Sequence[int]
-    """Of each shard."""
-    columns: int
-    """Of the widest shard."""
-
-    @property
-    def table(self) -> Table:
-        return self.reads[0].table
-
-    @property
-    def splits_rows(self) -> bool:
-        return self.placement in ("row_wise", "table_row_wise")
-
-    @property
-    def exchange(self) -> tuple[str, bool, int | None]:
-        return self.placement, self.mapped, None if self.reads[0].pooled else self.table.kernel_width
-
-    def load(self, size: int, examples: int, ids: int, by_shard: float | np.ndarray) -> np.ndarray:
-        """[2, size + 1]: the values and the ids that each rank serves, and last those that a rank asks for.
-
-        Each of `size` ranks has so many `examples` and `ids`, of which `by_shard` go to each shard.
-        """
-        bags, pooled = examples * len(self.reads), self.reads[0].pooled
-        load = np.zeros((2, size + 1))
-        np.add.at(load[0], self.ranks, size * self.columns * (bags if pooled else by_shard))
-        np.add.at(load[1], self.ranks, size * np.maximum(by_shard, bags))  # Each bag's length travels too.
-        load[:, size] = self.table.kernel_width * (bags if pooled else ids), max(ids, bags)
-        return load
+    Each of `size` ranks has so many `examples` and asks for so many `ids`, of which `by_shard` go to each shard.
+    """
+    bags = 0 if layout.route == "distinct" else examples * len(layout.reads)
+    pooled = bags and layout.reads[0].pooled
+    found = np.zeros((2, size + 1))
+    np.add.at(found[0], layout.ranks, size * layout.columns * (bags if pooled else by_shard))
+    np.add.at(found[1], layout.ranks, size * np.maximum(by_shard, bags))  # Each bag's length travels too.
+    found[:, size] = layout.table.kernel_width * (bags if pooled else ids), max(ids, bags)
+    return found
 
 
 @dataclass(frozen=True)
@@ -75,19 +54,24 @@ class Overflow:
         return sum(values for _, values in self.parts)
 
     def __str__(self) -> str:
-        (first, _), *others = self.parts
-        tables = f'the {first.placement} table "{first.table.name}"' + (f" and {len(others)} more" if others else "")
-        who = "each rank" if self.rank is None else f"rank {self.rank}"
-        return f"{who} would exchange {self.values:,} values in one step for {tables}, and the limit is {LIMIT:,}"
+        return describe(self.rank, self.values, [layout for layout, _ in self.parts])
 
 
-def overflows(layouts: Iterable[Layout], load: Callable[[Layout], np.ndarray]) -> Iterator[Overflow]:
-    """`load` calls a layout's `load`. One rank exchanges nothing, and so has no limit."""
+def describe(rank: int | None, values: int, layouts: Sequence[Layout]) -> str:
+    first, *others = layouts
+    tables = f'the {first.placement} table "{first.table.name}"' + (f" and {len(others)} more" if others else "")
+    who = "each rank" if rank is None else f"rank {rank}"
+    return f"{who} would exchange {values:,} values in one step for {tables}, and the limit is {LIMIT:,}"
+
+
+def overflows(layouts: Iterable[Layout], load_of: Callable[[Layout], np.ndarray]) -> Iterator[Overflow]:
+    """`load_of` calls `load`. One rank exchanges nothing, and so has no limit. Nor has a replica."""
     exchanges: dict[object, list[Layout]] = {}
     for layout in layouts:
-        exchanges.setdefault(layout.exchange, []).append(layout)
+        if layout.route != "replica":
+            exchanges.setdefault(layout.exchange, []).append(layout)
     for members in exchanges.values():
-        loads = np.stack([load(layout) for layout in members])
+        loads = np.stack([load_of(layout) for layout in members])
         size = loads.shape[2] - 1
         for kind, rank in np.argwhere(loads.sum(axis=0) > LIMIT).tolist() if size > 1 else ():
             parts = [(layout, int(values)) for layout, values in zip(members, loads[:, kind, rank]) if values]

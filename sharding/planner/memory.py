@@ -3,7 +3,7 @@
 TorchRec's own estimate counts optimizer state in the weights' type, which halves it for fp16 tables.
 """
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from shardrec.sharding.config import CACHE_SHARE, TablesConfig
 
@@ -29,7 +29,7 @@ class Memory:
         return self.weights + self.optimizer + self.indexes + self.buffers
 
     def __add__(self, other: "Memory") -> "Memory":
-        return Memory(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other))))
+        return Memory(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values())))
 
 
 def shard_memory(

@@ -1,27 +1,24 @@
 """Where each table lives, and what that costs each rank."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from itertools import groupby
+from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
-from torchrec.distributed.types import ShardingPlan
+import numpy as np
 
 from shardrec.models.inputs import Table
 from shardrec.sharding.cluster import Cluster
-from shardrec.sharding.planner.exchanges import Layout
-from shardrec.sharding.planner.memory import Memory, show_bytes
-
-_MOST_TABLE_LINES = 8
-_MOST_RANK_LINES = 4
+from shardrec.sharding.planner import exchanges, traffic
+from shardrec.sharding.planner.estimate import SAVE_RATE, StepTime, rates
+from shardrec.sharding.planner.job import Job
+from shardrec.sharding.planner.layout import Layout
+from shardrec.sharding.planner.memory import Memory, shard_memory
 
 
 @dataclass(frozen=True)
 class Placed:
+    job: Job
     layout: Layout
-    kernel: str
-    shards: list[tuple[int, Memory]]
-    """Each shard's rank and memory."""
 
     @property
     def table(self) -> Table:
@@ -32,26 +29,62 @@ class Placed:
         return self.layout.placement
 
     @property
+    def kernel(self) -> str:
+        return self.job.config.kernel(self.table.name)
+
+    @property
     def ranks(self) -> list[int]:
-        return sorted({rank for rank, _ in self.shards})
+        return sorted(set(self.layout.ranks))
+
+    @cached_property
+    def shards(self) -> list[tuple[int, Memory]]:
+        """Each shard's rank and memory."""
+        return [*zip(self.layout.ranks, map(cache(self._shard_memory), self.layout.shard_rows))]
 
     @property
     def memory(self) -> Memory:
-        return sum((memory for _, memory in self.shards), Memory())
+        """Of one copy, where the table is replicated."""
+        return sum((memory for _, memory in self.stored_shards), Memory())
+
+    @property
+    def stored_shards(self) -> list[tuple[int, Memory]]:
+        return self.shards[:1] if self.placement == "replicated" else self.shards
 
     @property
     def size(self) -> int:
         memory = self.memory
         return memory.device - memory.buffers + memory.host
 
+    def _shard_memory(self, rows: int) -> Memory:
+        job, layout, table = self.job, self.layout, self.table
+        ids = job.examples * max(job.full_length(layout.reads), job.usage[table].ids)
+        given = job.examples * len(layout.reads) if layout.reads[0].pooled else ids
+        askers = 1 if layout.route == "replica" else job.cluster.ranks * rows / table.rows
+        if layout.route in ("distinct", "replica"):  # The rows that it serves and fetches, and those of its examples.
+            given += (1 + askers) * min(ids, table.rows)
+        else:  # It answers every pooled bag of the step, but only those single ids that it holds.
+            given *= job.cluster.ranks if layout.reads[0].pooled else askers
+        cached = table.name in job.config.host_memory
+        return shard_memory(rows, layout.columns, job.config, given, ids * askers, cached, layout.mapped)
+
 
 @dataclass(frozen=True)
 class Plan:
-    cluster: Cluster
-    room: int
-    """Bytes that tables may take on each rank's device."""
+    job: Job
     tables: list[Placed]
-    sharding: ShardingPlan
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.job.cluster
+
+    @property
+    def room(self) -> int:
+        """Bytes that tables may take on each rank's device."""
+        return self.job.room
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [placed.layout for placed in self.tables]
 
     def rank_memory(self) -> list[Memory]:
         totals = [Memory()] * self.cluster.ranks
@@ -60,58 +93,83 @@ class Plan:
                 totals[rank] += memory
         return totals
 
+    @property
+    def fits(self) -> bool:
+        return all(memory.device <= self.room and memory.host <= self.job.host_room for memory in self.rank_memory())
+
+    def overflow(self) -> exchanges.Overflow | None:
+        """With every list at its longest. Lists without a limit are left to the checks in each step."""
+        job = self.job
+
+        def load(layout: Layout) -> np.ndarray:
+            ids = job.examples * sum(job.longest.get(read.feature, 1) for read in layout.reads)
+            ids = min(ids, layout.table.rows) if layout.route == "distinct" else ids
+            by_shard = ids / len(layout.ranks) if layout.splits_rows else ids
+            return exchanges.load(layout, self.cluster.ranks, job.examples, ids, by_shard)
+
+        return next(exchanges.overflows(self.layouts, load), None)
+
+    @property
+    def is_possible(self) -> bool:
+        return self.fits and not self.overflow()
+
+    @cached_property
+    def table_work(self) -> traffic.Work:
+        first, *others = (traffic.table_work(self.job, layout) for layout in self.layouts)
+        return sum(others, first)
+
+    @cached_property
+    def work(self) -> traffic.Work:
+        """The tables', and the all-reduce of the dense gradients."""
+        return self.table_work + traffic.all_reduce(self.job.dense_parameters, self.cluster)
+
+    @property
+    def imbalance(self) -> float:
+        """The busiest rank over the mean, in the tables' traffic or in lookups, whichever is less even."""
+        work = self.table_work
+        return max((each.max() / each.mean() for each in (work.traffic, work.lookups) if each.any()), default=1)
+
+    @cached_property
+    def step(self) -> StepTime:
+        return StepTime.of(self.job, self.work, (route for route, *_ in {layout.exchange for layout in self.layouts}))
+
+    @property
+    def checkpoint(self) -> tuple[int, float]:
+        """Its bytes, and the seconds that the busiest host takes to write its part."""
+        written = np.zeros(self.cluster.ranks)
+        written[0] = 12 * self.job.dense_parameters  # With Adam's two moments.
+        for placed in self.tables:
+            columns = min(placed.layout.columns, placed.table.stored_width)
+            for (rank, _), rows in zip(placed.stored_shards, placed.layout.shard_rows):
+                written[rank] += shard_memory(rows, columns, self.job.config, mapped=placed.layout.mapped).device
+        return int(written.sum()), written.reshape(self.cluster.hosts, -1).sum(axis=1).max() / SAVE_RATE
+
+    def with_job(self, job: Job) -> "Plan":
+        """The same placements, for another batch or precision."""
+        return Plan(job, [replace(placed, job=job) for placed in self.tables])
+
     def as_json(self) -> dict[str, Any]:
         tables = [
             {"name": p.table.name, "rows": p.table.rows, "width": p.table.kernel_width}
             | {"placement": p.placement, "kernel": p.kernel, "ranks": p.ranks, "bytes": asdict(p.memory)}
             for p in self.tables
         ]
-        ranks = [asdict(memory) | {"total": memory.device} for memory in self.rank_memory()]
-        return {"cluster": asdict(self.cluster), "room": self.room, "tables": tables, "ranks": ranks}
+        ranks = [
+            asdict(memory) | {"total": memory.device, "traffic": round(sent), "lookups": round(read)}
+            for memory, sent, read in zip(self.rank_memory(), self.work.traffic, self.work.lookups)
+        ]
+        step = {"seconds": self.step.seconds, "bottleneck": self.step.bottleneck, "parts": self.step.parts}
+        return {
+            "cluster": asdict(self.cluster),
+            "room": self.room,
+            "tables": tables,
+            "ranks": ranks,
+            "step": step,
+            "checkpoint": dict(zip(("bytes", "seconds"), self.checkpoint)),
+            "assumed": asdict(rates(self.cluster)) | {"save": SAVE_RATE},
+        }
 
     def describe(self, every_table: bool = False) -> str:
-        """The largest tables each have a line. Unless `every_table`, the rest are summed up by placement."""
-        tables = sorted(self.tables, key=lambda placed: -placed.size)
-        listed = len(tables) if every_table or len(tables) <= _MOST_TABLE_LINES else _MOST_TABLE_LINES - 3
-        rows = [_row(p.table.name, f"{p.table.rows:,} x {p.table.kernel_width}", [p]) for p in tables[:listed]]
-        kinds: dict[tuple[str, str], list[Placed]] = {}
-        for placed in tables[listed:]:
-            kinds.setdefault((placed.placement, placed.kernel), []).append(placed)
-        for alike in kinds.values():
-            rows.append(_row(f"{len(alike)} more", f"{sum(p.table.rows for p in alike):,} rows", alike))
-        widths = [max(len(row[column]) for row in rows) for column in range(3)]
-        lines = [f"Tables: {len(tables)}, sharded; {show_bytes(sum(p.size for p in tables))} with optimizer state"]
-        lines += [f"  {a:<{widths[0]}}  {b:>{widths[1]}}  {c:>{widths[2]}}  {where}" for a, b, c, where in rows]
-        return "\n".join(lines + self._memory_lines())
+        from shardrec.sharding.planner.report import describe
 
-    def _memory_lines(self) -> list[str]:
-        alike: dict[str, list[int]] = {}
-        for rank, memory in sorted(enumerate(self.rank_memory()), key=lambda item: -item[1].device):
-            alike.setdefault(_show_memory(memory), []).append(rank)
-        lines = [f"  {_show_ranks(ranks)}: {text}" for text, ranks in alike.items()]
-        if len(lines) > _MOST_RANK_LINES:
-            between = sum(map(len, list(alike.values())[2:-1]))
-            lines = [*lines[:2], f"  ... {between} ranks between these", lines[-1]]
-        where = "GPU" if self.cluster.gpu_bytes else "rank"
-        return [f"Memory on each {where}, of {show_bytes(self.room)} that tables may take:", *lines]
-
-
-def _row(name: str, shape: str, alike: Sequence[Placed]) -> tuple[str, str, str, str]:
-    ranks = _show_ranks(rank for placed in alike for rank in placed.ranks)
-    size = show_bytes(sum(placed.size for placed in alike))
-    return name, shape, size, f"{alike[0].placement}, {alike[0].kernel}, on {ranks}"
-
-
-def _show_memory(memory: Memory) -> str:
-    parts = ", ".join(f"{name} {show_bytes(size)}" for name, size in asdict(memory).items() if size and name != "host")
-    host = f", and {show_bytes(memory.host)} in host memory" if memory.host else ""
-    return f"{show_bytes(memory.device)} ({parts}){host}" if parts else "no table"
-
-
-def _show_ranks(ranks: Iterable[int]) -> str:
-    ordered = sorted(set(ranks))
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda item: item[1] - item[0])]
-    if len(runs) > 6:
-        return f"{len(ordered)} ranks"
-    spans = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-    return f"rank{'s' * (len(ordered) > 1)} {spans}"
+        return describe(self, every_table)

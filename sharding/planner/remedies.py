@@ -11,36 +11,37 @@ from typing import Any
 
 from shardrec.models.errors import UserError
 from shardrec.sharding.cluster import MAX_RANKS
+from shardrec.sharding.planner.job import Job
 from shardrec.sharding.planner.memory import Memory, show_bytes
 from shardrec.sharding.planner.plan import Plan
-from shardrec.sharding.planner.planner import ExchangeTooLarge, Job, find_plan
+from shardrec.sharding.planner.planner import find_plan, tightest_plan
 
 _Remedy = tuple[str, Job]
 
 
 def make_plan(job: Job) -> Plan:
-    try:
-        if plan := find_plan(job):
-            return plan
-    except ExchangeTooLarge as overflow:
+    if plan := find_plan(job):
+        return plan
+    tightest = tightest_plan(job)
+    if overflow := tightest.overflow():
         if largest := _largest_batch(job):
             raise UserError(
                 f"a batch of {job.batch:,} is too large: with every list at its longest, {overflow}. The largest "
                 f"that would do is train.batch_size={largest}. A lower max_length or width allows more."
-            ) from None
-        if _load(job) <= 1:
-            raise UserError(f"no batch is small enough: {overflow}. Lower max_length or the width.") from None
+            )
+        if tightest.fits:
+            raise UserError(f"no batch is small enough: {overflow}. Lower max_length or the width.")
     kinds = [*_other_settings(job), _host_memory(job), _more_hosts(job), _fewer_rows(job)]
     remedies = [found for kind in kinds if (found := next((text for text, other in kind if _fits(other)), None))]
     advice = "".join(f"\n  - {remedy}" for remedy in remedies)
     raise UserError(
-        f"the tables do not fit: {_excess(job)}." + (f" Each of these would fit:{advice}" if advice else "")
+        f"the tables do not fit: {_excess(tightest)}." + (f" Each of these would fit:{advice}" if advice else "")
     )
 
 
 def _fits(job: Job) -> bool:
     try:
-        return _load(job) <= 1 and find_plan(job) is not None
+        return tightest_plan(job).is_possible
     except UserError:
         return False
 
@@ -52,50 +53,25 @@ def _largest_batch(job: Job) -> int:
     return ranks * bisect_left(rows, True, key=lambda each: not _fits(replace(job, batch=each * ranks)))
 
 
-def _least(job: Job) -> dict[str, tuple[Memory, int]]:
-    """Each table's shard and their number, when it is split as far as it may be."""
-    parts = {"table_wise": 1, "table_row_wise": job.cluster.ranks_per_host, "row_wise": job.cluster.ranks}
-    least = {}
-    for table, reads in job.reads().items():
-        offered = job.offered(reads)
-        if offered == ["column_wise"]:
-            count = min(job.cluster.ranks, table.kernel_width // 4)
-            least[table.name] = job.memory(reads, table.rows, table.kernel_width // count), count
-        else:
-            count = max(parts.get(placement, 1) for placement in offered)
-            least[table.name] = job.memory(reads, -(-table.rows // count), table.kernel_width), count
-    return least
-
-
-def _bounds(job: Job) -> list[tuple[str, float, int]]:
-    """What needs room on a rank, the least that it needs, and the room."""
-    least, ranks = _least(job), job.cluster.ranks
+def _excess(plan: Plan) -> str:
+    """Names a table that is not spread over all ranks, if one of its shards is too large by itself."""
+    job, ranks = plan.job, plan.rank_memory()
     device = "GPU" if job.cluster.gpu_bytes else "rank"
-    stored = sum((memory.device - memory.buffers) * count for memory, count in least.values()) / ranks
-    buffers = sum(memory.buffers * count for memory, count in least.values()) / ranks
-    host = sum(memory.host * count for memory, count in least.values()) / ranks
-    bounds = [
-        (f"with optimizer state and buffers, each {device} needs", stored + buffers, job.room),
-        ("in host memory, each rank needs", host, job.host_room),
-    ]
-    for name, (memory, count) in least.items():
-        what = f'"{name}"' if count == 1 else f'each of the {count} shards of "{name}"'
-        bounds += [
-            (f"{what} needs", memory.device, job.room),
-            (f"in host memory, {what} needs", memory.host, job.host_room),
-        ]
-    return bounds
+    on_device = max(memory.device for memory in ranks) > job.room
+    room = job.room if on_device else job.host_room
 
+    def size(memory: Memory) -> int:
+        return memory.device if on_device else memory.host
 
-def _load(job: Job) -> float:
-    return max(need / max(room, 1) for _, need, room in _bounds(job))
-
-
-def _excess(job: Job) -> str:
-    what, need, room = max(_bounds(job), key=lambda bound: bound[1] / max(bound[2], 1))
-    if need > room:
-        return f"{what} {show_bytes(need)}, which is {show_bytes(need - room)} more than its {show_bytes(room)} of room"
-    return f"{what} {show_bytes(need)} of its {show_bytes(room)} of room, and the shards do not pack that tightly"
+    need, where = max(map(size, ranks)), "with optimizer state and buffers" if on_device else "in host memory"
+    what = f"{where}, {'each' if need < 1.01 * min(map(size, ranks)) else 'the fullest'} {device}"
+    largest = max(plan.tables, key=lambda placed: size(placed.shards[0][1]))
+    if (shard := size(largest.shards[0][1])) > room and len(largest.ranks) < len(ranks):
+        name, count = f'"{largest.table.name}"', len(largest.shards)
+        need, what = shard, f"{where}, {name if count == 1 else f'each of the {count} shards of {name}'}"
+    return (
+        f"{what} needs {show_bytes(need)}, which is {show_bytes(need - room)} more than its {show_bytes(room)} of room"
+    )
 
 
 def _with(job: Job, **settings: Any) -> Job:
@@ -118,7 +94,7 @@ def _other_settings(job: Job) -> Iterable[list[_Remedy]]:
 def _host_memory(job: Job) -> Iterator[_Remedy]:
     """The largest tables move first."""
     names = list(job.config.host_memory)
-    for table in sorted(job.reads(), key=lambda table: -table.rows * table.kernel_width):
+    for table in sorted(job.reads, key=lambda table: -table.rows * table.kernel_width):
         if job.cluster.gpu_bytes and table.name not in {*names, *job.mapped}:
             names = [*names, table.name]
             yield f"tables.host_memory=[{','.join(names)}]", _with(job, host_memory=names)
@@ -131,7 +107,7 @@ def _more_hosts(job: Job) -> Iterator[_Remedy]:
 
 
 def _fewer_rows(job: Job) -> Iterator[_Remedy]:
-    most = max(table.rows for table in job.reads())
+    most = max(table.rows for table in job.reads)
     while (most := int(float(f"{0.9 * most:.2g}"))) >= 1000:
         lookups = [replace(read, table=replace(read.table, rows=min(read.table.rows, most))) for read in job.lookups]
         yield f"at most {most:,} rows in each table", replace(job, lookups=lookups)

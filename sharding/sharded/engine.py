@@ -1,28 +1,27 @@
-"""The sharded back end: fused tables under `DistributedModelParallel`, stepped by TorchRec's train pipeline."""
+"""The sharded back end: fused tables under `DistributedModelParallel`, placed by the planner."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from functools import cached_property
-from typing import Any
-
-import torch
-from torch.overrides import TorchFunctionMode
-from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
-from torchrec.distributed.types import ShardingEnv
+from collections.abc import Iterator
 
 from shardrec.models.network import Network, Result
 from shardrec.sharding.batch import Batch
 from shardrec.sharding.cluster import Cluster
-from shardrec.sharding.collections import KeyedBatch, ShardableModel
+from shardrec.sharding.collections import DenseHalf
 from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.distributed.ranks import Ranks, table_group
 from shardrec.sharding.engine import Engine
-from shardrec.sharding.planner.planner import Job
+from shardrec.sharding.planner.job import Job
+from shardrec.sharding.planner.plan import Placed, Plan
 from shardrec.sharding.planner.remedies import make_plan
 from shardrec.sharding.sharded.bags_of_one import BagsOfOne
-from shardrec.sharding.sharded.direct import DirectForward
+from shardrec.sharding.sharded.blocks import AddressMap
+from shardrec.sharding.sharded.direct import Direct
 from shardrec.sharding.sharded.exchange_guard import guarded
-from shardrec.sharding.sharders import fuse_optimizer, sharders
+from shardrec.sharding.sharded.pipeline import Pipeline, Route
+from shardrec.sharding.sharded.routes import BLOCK_ROUTES
+from shardrec.sharding.sharded.selection import Selection
+from shardrec.sharding.sharded.tables import Tables
+from shardrec.sharding.sharded.torchrec_route import TorchRecRoute
 from shardrec.sharding.shards import Shard
 
 warnings.filterwarnings("ignore", "TBE B200 optimization")  # FBGEMM's note on a kernel's settings, on any GPU.
@@ -33,43 +32,35 @@ class ShardedEngine(Engine):
         super().__init__(network, ranks)
         config = config if training else config.for_inference(ranks.device.type)
         job = Job.of(network, config, Cluster.of(ranks), batch * ranks.size)
-        self.plan = ranks.from_leader(lambda: make_plan(job))
-        self.module = ShardableModel(network, config.dtype == "fp16", ranks.size)
-        fuse_optimizer(self.module.table_parameters(), config)
-        self.module.dense.to(ranks.device).step = self.dense_step
-        env = ShardingEnv.from_process_group(table_group(ranks))
-        with _WithoutDrawing():
-            self.parallel = DistributedModelParallel(
-                self.module,
-                env,
-                ranks.device,
-                self.plan.sharding,
-                sharders(config.exchange, job.batch),
-                init_data_parallel=False,
-            )
+        self.plan = Plan(job, [Placed(job, layout) for layout in ranks.from_leader(lambda: make_plan(job).layouts)])
+        self.module = Tables(self.plan)
+        self.parallel = self.module.shard(table_group(ranks), ranks.device)
         self.steps = 0
-        self._fused = self.module.fused_optimizers()
-        self.kernels = [optimizer._emb_module for optimizer in self._fused]  # TorchRec has no public way to them.
+        self._fused = [optimizer for group in self.module.groups for optimizer in group.fused_optimizers()]
+        self.kernels = [kernel for group in self.module.groups for kernel in group.kernels()]
         for kernel in self.kernels:
             BagsOfOne.attach(kernel)
-        self._shards = self.module.shards()
-        for table, id_map in self.module.id_maps().items():
+        self._shards = list(self.module.shards(ranks.rank))
+        for table, id_map in self.module.separate.id_maps().items():
             id_map.serve(table, [shard for shard in self._shards if shard.table == table.name])
             self._shards += id_map.shards(table.name, ranks.rank, ranks.size)
-        whole = all(len(placed.shards) == 1 for placed in self.plan.tables) and not network.zero_collision
-        self.pipelined = ranks.size > 1 or not whole
-        """Otherwise there is nothing to exchange, and the kernels are called directly."""
+
+        dense = DenseHalf(network).to(ranks.device)
+        dense.step = self.dense_step
+        self._runner: Direct | Pipeline
+        if self.plan.layouts[0].route == "local":
+            self._runner = Direct(self.module.separate, dense, self.dense_optimizer)
+        else:
+            self._runner = Pipeline(list(self._routes(dense.keys)), dense, self.dense_optimizer)
 
     def train(self, batches: Iterator[Batch]) -> Iterator[Result]:
-        self.parallel.train()
         self.set_steps_taken(self.steps)  # The kernels have counted every forward pass, those of validation too.
-        for result in self._run(batches):
+        for result in self._run(batches, training=True):
             self.steps += 1
             yield result
 
     def infer(self, batches: Iterator[Batch]) -> Iterator[Result]:
-        self.parallel.eval()
-        yield from self._run(batches)
+        yield from self._run(batches, training=False)
 
     def shards(self) -> list[Shard]:
         # A cache holds newer rows than its table, and would hide whatever is written to the table.
@@ -92,47 +83,19 @@ class ShardedEngine(Engine):
             kernel.set_optimizer_step(steps)
             kernel.iter_cpu.fill_(steps)  # The copy that Adam reads follows the other only while it is zero.
 
-    @cached_property
-    def _direct_forward(self) -> DirectForward:
-        return DirectForward(self.module, self.kernels, self.ranks.device)
+    def _run(self, batches: Iterator[Batch], training: bool) -> Iterator[Result]:
+        self.parallel.train(training)
+        self.network.train(training)
+        return self._runner.run(guarded(batches, self.plan, self.network.model.lookups), training)
 
-    @cached_property
-    def _pipeline(self) -> TrainPipelineSparseDist:
-        return TrainPipelineSparseDist(self.parallel, self.dense_optimizer, self.ranks.device)
-
-    def _run(self, batches: Iterator[Batch]) -> Iterator[Result]:
-        batches = guarded(batches, self.plan, self.network.model.lookups)
-        return (self._run_pipelined if self.pipelined else self._run_directly)(batches)
-
-    def _run_directly(self, batches: Iterator[Batch]) -> Iterator[Result]:
-        training = self.parallel.training
-        for batch in batches:
-            # Handing the backward pass to the GPU's own thread costs more than the little that it has to launch.
-            with torch.set_grad_enabled(training), torch.autograd.set_multithreading_enabled(False):
-                if training:
-                    self.dense_optimizer.zero_grad()
-                loss, result = self._direct_forward(batch)
-                if training:
-                    loss.backward()
-                    self.dense_optimizer.step()
-            yield result
-
-    def _run_pipelined(self, batches: Iterator[Batch]) -> Iterator[Result]:
-        self._pipeline.reset()  # A run that was cut short leaves its prefetched batches behind.
-        keyed = (KeyedBatch.of(batch, self.module.dense.keys) for batch in batches)
-        while True:
-            try:
-                with torch.set_grad_enabled(self.parallel.training):
-                    result = self._pipeline.progress(keyed)
-            except StopIteration:
-                return
-            yield result
-
-
-class _WithoutDrawing(TorchFunctionMode):
-    """Leaves new tables at zero. TorchRec's random values take minutes for a billion rows, and are never used."""
-
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.uniform_, torch.nn.init.uniform_):
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **kwargs or {})
+    def _routes(self, keys: list[str]) -> Iterator[Route]:
+        tables, separate = self.module, self.module.separate
+        for blocks, collections in zip(tables.blocks, tables.groups):
+            kernel = next(iter(collections.kernels()), None)
+            yield BLOCK_ROUTES[blocks.layouts[0].route](blocks, kernel, self.plan.job, self.ranks)
+        for collection, padded, (mapped, _) in zip(separate.collections, separate.lookups, separate.kinds):
+            names = {lookup.table.name for lookup in padded}
+            lookups = [lookup for lookup in tables.lookups if lookup.table.name in names]
+            striped = [blocks for name, blocks in tables.striped.items() if name in names]
+            addresses = AddressMap(lookups, striped, self.ranks.device) if striped else None
+            yield TorchRecRoute(collection, Selection(lookups, keys), mapped, addresses)

@@ -1,4 +1,4 @@
-"""Stops a step whose exchange would overflow, where the planner could not know: long lists, or a hot block of rows.
+"""Stops a step that would overflow one of TorchRec's exchanges, where the planner could not know: with long lists.
 
 A rank sees only its own batch, and asking the others would cost every step a message. So each keeps within an equal
 share of the limit, and then no sum over the ranks can pass it.
@@ -14,19 +14,20 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import Lookup
 from shardrec.sharding.batch import Batch, id_order
 from shardrec.sharding.planner import exchanges
-from shardrec.sharding.planner.exchanges import Layout
+from shardrec.sharding.planner.layout import Layout
 from shardrec.sharding.planner.plan import Plan
 from shardrec.sharding.zero_collision import KEYS
 
 
 def guarded(batches: Iterator[Batch], plan: Plan, lookups: Sequence[Lookup]) -> Iterator[Batch]:
     """The same batches, each checked before it is handed on."""
-    return map(_Guard(plan, lookups).check, batches) if plan.cluster.ranks > 1 else batches
+    layouts = [layout for layout in plan.layouts if layout.route == "torchrec"]
+    return map(_Guard(layouts, plan.cluster.ranks, lookups).check, batches) if layouts else batches
 
 
 class _Guard:
-    def __init__(self, plan: Plan, lookups: Sequence[Lookup]) -> None:
-        self.layouts, self.size = [placed.layout for placed in plan.tables], plan.cluster.ranks
+    def __init__(self, layouts: Sequence[Layout], size: int, lookups: Sequence[Lookup]) -> None:
+        self.layouts, self.size = layouts, size
         ordered = id_order(lookups)
         self.places = {lookup.feature: place for place, lookup in enumerate(ordered)}
         self.values_of_an_example = sum(lookup.table.kernel_width for lookup in ordered)
@@ -42,11 +43,8 @@ class _Guard:
         if not self._overflow(batch, by_row=False):
             self.passed = batch.stride, batch.totals
         elif overflow := self._overflow(batch, by_row=True):
-            raise UserError(
-                f"with batches like this one, of {batch.examples:,} examples on each rank, {overflow}. Give the "
-                "table's lists a max_length, or lower train.batch_size. If one block of a row_wise table has all "
-                "the frequent ids, encoding=hash spreads them."
-            )
+            batches = f"batches like this one, of {batch.examples:,} examples on each rank"
+            raise UserError(f"with {batches}, {overflow}. {exchanges.ADVICE}")
         return batch
 
     def _overflow(self, batch: Batch, by_row: bool) -> exchanges.Overflow | None:
@@ -55,14 +53,14 @@ class _Guard:
         def load(layout: Layout) -> np.ndarray:
             own = [ids[self.places[lookup.feature]] for lookup in layout.reads]
             total = sum(map(len, own))
-            by_shard = _count_by_shard(own, layout) if by_row and layout.splits_rows else total
-            return layout.load(self.size, batch.stride, total, by_shard)
+            by_shard = _count_by_shard(own, layout) if by_row and layout.mapped else total
+            return exchanges.load(layout, self.size, batch.stride, total, by_shard)
 
         return next(exchanges.overflows(self.layouts, load), None)
 
 
 def _count_by_shard(ids: Sequence[torch.Tensor], layout: Layout) -> np.ndarray:
-    """TorchRec cuts the ids' range into equal blocks."""
+    """TorchRec cuts the range of a zero-collision table's keys into equal blocks."""
     shards = len(layout.ranks)
-    block = -(-(KEYS if layout.mapped else layout.table.rows) // shards)
+    block = -(-KEYS // shards)
     return torch.bincount(torch.cat(list(ids)) // block % shards, minlength=shards).cpu().numpy()

@@ -35,15 +35,26 @@ def assert_parity(ranks, cases, subtests, tolerance=1e-3):
 
 @on_each_rank_count
 @in_each_memory
-@pytest.mark.parametrize("placement", ["table_wise", "row_wise", "column_wise", "table_row_wise"])
+@pytest.mark.parametrize("placement", ["table_wise", "row_wise", "column_wise", "table_row_wise", "replicated", None])
 def test_every_placement_and_optimizer_changes_as_the_plain_back_end(placement, settings, ranks, subtests):
     cases = [
         Case(optimizer, placement, regularised, settings)
         for optimizer in OPTIMIZERS
         for regularised in (False, True)
-        if (placement, optimizer) != ("column_wise", "rowwise_adagrad")
+        if (placement, optimizer) not in (("column_wise", "rowwise_adagrad"), ("replicated", "adam"))
     ]
+    if placement == "replicated" and settings:
+        pytest.skip("a table in host memory is never replicated")
     assert_parity(ranks, cases, subtests)
+
+
+@on_each_rank_count
+def test_batches_of_single_ids_and_every_route_in_one_step(ranks, subtests):
+    placements = ("table_wise", "row_wise", "replicated")
+    cases = [
+        Case("rowwise_adagrad", placement, True, model=model) for placement in placements for model in ("lr", "fm")
+    ]
+    assert_parity(ranks, [*cases, Case("adagrad", "mixed"), Case("adagrad", "mixed", True)], subtests)
 
 
 def test_tables_of_one_column_and_the_plain_back_end_itself(subtests):

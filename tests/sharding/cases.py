@@ -30,6 +30,8 @@ FEATURES = (
 """Without the regulariser, "item" and "topics" are sequence lookups. With it, only "user" is pooled.
 `wide_deep` gives "words" rows of one value. `lr` and `fm` take only the single ids, which one plain read serves."""
 
+MIXED = {"user": "row_wise", "item": "column_wise", "words": "column_wise", "topics": "replicated", "*": "table_wise"}
+
 EXAMPLES = (12, 7, 1, 9)
 """In each step. Ranks get unequal shares of 7 and 9, and only one gets the single example."""
 
@@ -60,7 +62,7 @@ class Case:
         if self.placement == "table_row_wise":
             placement |= {read.table.name: "row_wise" for read in network.model.lookups if not read.pooled}
         if self.placement == "mixed":
-            placement = {"user": "row_wise", "item": "column_wise", "words": "column_wise", "topics": "row_wise"}
+            placement = MIXED
         settings = {"backend": "sharded", "optimizer": self.optimizer, "placement": placement} | self.settings
         engine = make_engine(network, TablesConfig(**settings), ranks, max(EXAMPLES))
         initialise(engine.shards(), engine.tables, seed=3)
@@ -102,7 +104,7 @@ def take_steps(engine, steps=None):
 
 
 def whole_tables(shards, ranks):
-    """Every part of every table, put together from all ranks. A value that no rank holds is NaN."""
+    """Every part of every table, put together from all ranks. A value that no rank holds is NaN. Replicas agree."""
     mine = [(s.table, s.part, s.row, s.column, s.tensor.float().cpu().numpy().copy()) for s in shards]
     pieces = [piece for theirs in ranks.gather(mine) for piece in theirs]
     whole = {}
@@ -110,7 +112,9 @@ def whole_tables(shards, ranks):
         own = [piece[2:] for piece in pieces if piece[:2] == key]
         whole[key] = np.full(np.max([np.add((row, column), v.shape) for row, column, v in own], axis=0), np.nan, "f")
         for row, column, values in own:
-            whole[key][row : row + len(values), column : column + values.shape[1]] = values
+            place = whole[key][row : row + len(values), column : column + values.shape[1]]
+            assert np.isnan(place).all() or np.array_equal(place, values)
+            place[:] = values
     return whole
 
 

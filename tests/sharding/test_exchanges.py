@@ -1,4 +1,4 @@
-"""What an exchange holds is counted as TorchRec sends it, and a step that would overflow is stopped before it."""
+"""What an exchange holds is counted as it is sent, and a step that would overflow is stopped before it."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,8 @@ from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.planner import exchanges
-from shardrec.sharding.planner.planner import Job, find_plan
+from shardrec.sharding.planner.job import Job
+from shardrec.sharding.planner.planner import find_plan
 from shardrec.sharding.sharded.exchange_guard import guarded
 from shardrec.sharding.zero_collision import KEYS
 from tests.sharding.cases import Case, batches
@@ -26,7 +27,7 @@ SHARE = exchanges.LIMIT // 64 // 128
 
 
 def check(ids, placement, pooled=False, mapped=False, examples=128):
-    lookups = [Lookup("tags", ITEMS, pooled)]
+    lookups = [Lookup("tags", ITEMS, pooled, bag=pooled)]
     config = TablesConfig(placement={"item": placement}, optimizer="sgd")
     plan = find_plan(Job(lookups, config, Cluster.described("8x8", "h100"), 8192, {"item"} if mapped else set()))
     batch = Batch(ids, torch.zeros(1, examples, dtype=torch.int32), [len(ids)], {}, examples)
@@ -34,29 +35,26 @@ def check(ids, placement, pooled=False, mapped=False, examples=128):
 
 
 def test_lists_without_a_limit_are_stopped_at_the_first_id_too_many():
-    check(torch.zeros(SHARE, dtype=torch.int32), "table_wise")
-    with pytest.raises(UserError, match=r'exchange 2,147,483,648 values .* table_wise table "item".*max_length'):
-        check(torch.zeros(SHARE + 1, dtype=torch.int32), "table_wise")
+    one, most = torch.zeros(1, dtype=torch.int32), exchanges.LIMIT // 64 // 4  # A block has 4 columns.
+    check(one.expand(most), "column_wise")
+    with pytest.raises(UserError, match=r'exchange 2,147,483,648 values .* column_wise table "item".*max_length'):
+        check(one.expand(most + 1), "column_wise")
 
 
-@pytest.mark.parametrize(("mapped", "block"), [(False, 1000), (True, KEYS // 64)])
-def test_a_row_wise_table_is_stopped_only_by_a_hot_block(mapped, block):
+def test_a_zero_collision_table_is_stopped_only_by_a_hot_block():
+    block = KEYS // 64
     spread = torch.arange(4 * SHARE) % 64 * block
-    check(spread, "row_wise", mapped=mapped)
+    check(spread, "row_wise", mapped=True)
     with pytest.raises(UserError, match="rank 5 would exchange"):
-        check(torch.cat([spread, torch.full((SHARE,), 6 * block - 1)]), "row_wise", mapped=mapped)
-
-
-def test_blocks_of_columns_share_the_load():
-    check(torch.zeros(8 * SHARE, dtype=torch.int32), "column_wise")
+        check(torch.cat([spread, torch.full((SHARE,), 6 * block - 1)]), "row_wise", mapped=True)
 
 
 def test_pooled_rows_and_their_ids_count_too():
     few = torch.zeros(1, dtype=torch.int32)
     check(torch.zeros(4 * SHARE, dtype=torch.int32), "table_wise", pooled=True)
-    check(few, "row_wise", pooled=True, examples=SHARE)
+    check(few, "table_row_wise", pooled=True, examples=SHARE)
     with pytest.raises(UserError, match="2,147,483,648 values"):
-        check(few, "row_wise", pooled=True, examples=SHARE + 1)
+        check(few, "table_row_wise", pooled=True, examples=SHARE + 1)
     with pytest.raises(UserError, match="2,147,483,648 values"):
         check(few.expand(2**25), "table_wise", pooled=True)
 
@@ -66,7 +64,7 @@ def test_the_usual_batch_costs_no_look_at_its_ids():
         def __len__(self):
             return 128 * 200
 
-    check(Untouchable(), "row_wise")
+    check(Untouchable(), "row_wise", mapped=True)
 
 
 def largest_exchange(placement):
@@ -88,9 +86,9 @@ def largest_exchange(placement):
     exchanges.LIMIT, sizes[:] = largest - 1, []
     with pytest.raises(UserError, match=f"exchange {largest:,} values"):
         list(engine.infer(iter([batch])))
-    return sizes
+    return max(sizes, default=0) < largest
 
 
 @pytest.mark.parametrize("placement", ["table_wise", "row_wise", "column_wise"])
-def test_the_engine_stops_exactly_where_torchrecs_exchange_would_pass_the_limit(placement):
-    assert run_ranks(2, largest_exchange, placement) == [[], []]
+def test_the_engine_stops_exactly_where_an_exchange_would_pass_the_limit(placement):
+    assert run_ranks(2, largest_exchange, placement) == [True, True]

@@ -6,21 +6,22 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.sharding.cases import Case, assert_same_changes, outcomes, plain_outcome
+from tests.sharding.cases import MIXED, Case, assert_same_changes, outcomes, plain_outcome
 from tests.support.ranks import run_ranks
 
 OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
 CASES = [
     Case(optimizer, placement)
-    for placement in ("table_wise", "row_wise", "column_wise", "table_row_wise")
+    for placement in ("table_wise", "row_wise", "column_wise", "table_row_wise", "replicated")
     for optimizer in OPTIMIZERS
     if (placement, optimizer) != ("column_wise", "rowwise_adagrad")
 ]
-CASES += [Case("adagrad", placement, regularised=True) for placement in ("table_wise", "row_wise", "column_wise")]
-CASES += [Case("adagrad", "mixed")]
+CASES += [Case("adagrad", placement, True) for placement in ("table_wise", "row_wise", "column_wise", "replicated")]
+CASES += [Case("adagrad", "mixed"), Case("rowwise_adagrad"), Case("rowwise_adagrad", "replicated", model="lr")]
 CASES += [Case(optimizer, "row_wise", regularised=True, model="lr") for optimizer in OPTIMIZERS]
 CASES += [Case("adagrad", "column_wise", model="lr"), Case("rowwise_adagrad", "table_wise", True, model="fm")]
 CASES += [Case("rowwise_adagrad", "table_wise", regularised, model="wide_deep") for regularised in (False, True)]
+EXPECTED = {"mixed": set(MIXED.values()), "table_row_wise": {"table_row_wise", "row_wise"}}
 LOSSY = [Case("sgd", "mixed", settings={"exchange": "fp16"}), Case("adagrad", "row_wise", settings={"dtype": "fp16"})]
 
 
@@ -41,15 +42,17 @@ def test_every_placement_starts_and_changes_as_the_plain_back_end(size, subtests
     for case, found in zip(CASES, on_ranks(size)):
         with subtests.test(str(case)):
             expected = plain_outcome(case)
-            assert case.placement in found.placements or (case.placement == "mixed" and len(found.placements) == 3)
+            if case.placement:
+                assert found.placements == EXPECTED.get(case.placement, {case.placement})
             for key, values in expected.start.items():
                 np.testing.assert_array_equal(found.start[key], values)
             assert_same_changes(found, expected)
 
 
 def test_table_row_wise_over_two_hosts():
-    case = Case("rowwise_adagrad", "table_row_wise")
-    assert_same_changes(run_ranks(4, on_hosts_of_two, [case])[0][0], plain_outcome(case))
+    cases = [Case("rowwise_adagrad", "table_row_wise"), Case("adagrad", "mixed")]
+    for case, found in zip(cases, run_ranks(4, on_hosts_of_two, cases)[0], strict=True):
+        assert_same_changes(found, plain_outcome(case))
 
 
 def test_fp16_exchange_and_fp16_tables_round_but_stay_close():

@@ -1,4 +1,4 @@
-"""The sharded back end is the real thing: fused kernels, pipelined lookups, and a module for anyone's loop."""
+"""The sharded back end is the real thing: TorchRec's collections, fused kernels, and a module for anyone's loop."""
 
 import psutil
 import pytest
@@ -7,7 +7,7 @@ import torch.distributed as dist
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.train_pipeline.runtime_forwards import PipelinedForward
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from shardrec.models import catalog
@@ -37,15 +37,15 @@ def inspect_engine():
     return {
         "fused": [isinstance(kernel, SplitTableBatchedEmbeddingBagsCodegen) for kernel in engine.kernels],
         "optimizers": {kernel.optimizer.name for kernel in engine.kernels},
-        "gradients": [p.grad for p in engine.module.table_parameters() if p.grad is not None],
-        "pipelined": [isinstance(c.forward, PipelinedForward) for c in engine.module.collections],
+        "gradients": [p.grad for p in engine.module.parameters() if p.grad is not None],
+        "sharded": [isinstance(m, ShardedEmbeddingBagCollection) for m in engine.parallel.modules()].count(True),
         "counted": {int(count) for kernel in engine.kernels for count in (kernel.iter, kernel.iter_cpu)},
     }
 
 
-def test_kernels_are_fused_lookups_are_pipelined_and_only_training_steps_count():
+def test_tables_are_sharded_collections_with_fused_kernels_and_only_training_steps_count():
     for found in run_ranks(2, inspect_engine):
-        assert found["fused"] == found["pipelined"] == [True] * 3
+        assert found["fused"] == [True] * found["sharded"] == [True] * 2  # One for each width.
         assert found["optimizers"] == {"EXACT_ROWWISE_ADAGRAD"}
         assert not found["gradients"]
         assert found["counted"] == {len(EXAMPLES)}  # Fused Adam's bias correction reads this count.
@@ -54,7 +54,7 @@ def test_kernels_are_fused_lookups_are_pipelined_and_only_training_steps_count()
 def with_an_idle_rank():
     ranks = join()
     network = network_of(IdFeature("user", "user", 41), IdFeature("item", "item", 23))
-    engine = make_engine(network, TablesConfig(optimizer="sgd"), ranks, 12)
+    engine = make_engine(network, TablesConfig(optimizer="sgd", placement={"*": "table_wise"}), ranks, 12)
     initialise(engine.shards(), engine.tables, seed=0)
     take_steps(engine)
     results = list(engine.infer(batches(network.model.lookups, Ranks(), [0])))

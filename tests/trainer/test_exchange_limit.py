@@ -20,6 +20,7 @@ from shardrec.trainer.train import fitted_task, train
 from tests.support.ranks import run_ranks
 
 H100S = Cluster.described("8x8", "h100")
+WHOLE_ITEMS = "tables.placement.item=table_wise"
 GPU_RANK = Ranks(0, 64, 8, torch.device("cuda", 0))
 
 
@@ -34,13 +35,19 @@ def din(batch, *words, items=1_000_000, categories=40):
 
 
 def busiest(found, examples, hot=False):
-    """The most values that a rank serves in one exchange, with full histories. `hot` puts all ids in one shard."""
+    """The most values that a rank serves in one exchange, with full histories whose ids differ as far as they can.
+
+    `hot` puts all ids in one shard.
+    """
     served = Counter()
-    for entry in (entry for collection in found.sharding.plan.values() for entry in collection.values()):
-        rows = max(shard.shard_offsets[0] + shard.shard_sizes[0] for shard in entry.sharding_spec.shards)
-        for rank, shard in zip(entry.ranks, entry.sharding_spec.shards):
-            share = 1 if hot else shard.shard_sizes[0] / rows
-            served[entry.sharding_type, rank] += examples * 201 * share * shard.shard_sizes[1]
+    for layout in found.layouts:
+        ids = (
+            examples * 201
+            if layout.placement == "column_wise"
+            else min(examples * 201, found.cluster.ranks * layout.table.rows)
+        )
+        for rank, rows in zip(layout.ranks, layout.shard_rows) if layout.placement != "replicated" else ():
+            served[layout.placement, rank] += ids * (1 if hot else rows / layout.table.rows) * layout.columns
     return max(served.values())
 
 
@@ -48,12 +55,12 @@ def placements(found):
     return {placed.table.name: placed.placement for placed in found.tables}
 
 
-@pytest.mark.parametrize(("batch", "placement"), [(8192, "table_wise"), (65_536, "table_wise"), (131_072, "row_wise")])
-def test_din_on_64_ranks_keeps_training_and_evaluation_within_the_limit(batch, placement):
-    config = din(batch, categories=64_000)
+@pytest.mark.parametrize("batch", [8192, 65_536, 131_072])
+@pytest.mark.parametrize("categories", [40, 64_000])
+def test_din_on_64_ranks_keeps_training_and_evaluation_within_the_limit(batch, categories):
+    config = din(batch, categories=categories)
     found = plan(config, H100S)
-    assert set(placements(found).values()) == {placement}
-    assert busiest(found, batch) < 2**31
+    assert placements(found)["item"] == "row_wise" and busiest(found, batch) < 2**31
 
     task = _task_without_data(config)
     task.ranks = GPU_RANK
@@ -61,46 +68,41 @@ def test_din_on_64_ranks_keeps_training_and_evaluation_within_the_limit(batch, p
     assert rows >= 128 and busiest(found, 64 * rows, hot=True) < 2**31 < busiest(found, 64 * 16_384, hot=True)
 
 
-def test_a_batch_that_no_placement_can_take_is_refused_with_the_largest_that_can():
-    with pytest.raises(UserError, match=r'131,072 is too large.*table_wise table "category"') as refusal:
-        plan(din(131_072), H100S)  # Its 42 rows cannot be cut into 64 blocks.
+def test_a_placement_that_was_asked_for_is_refused_with_the_largest_batch_that_it_can_take():
+    with pytest.raises(UserError, match=r'131,072 is too large.*table_wise table "item"') as refusal:
+        plan(din(131_072, WHOLE_ITEMS), H100S)
     largest = int(re.search(r"train\.batch_size=(\d+)", str(refusal.value))[1])
     assert largest == 2**31 // (201 * 128 * 64) * 64
-    assert busiest(plan(din(largest), H100S), largest) < 2**31
+    assert busiest(plan(din(largest, WHOLE_ITEMS), H100S), largest) < 2**31
     with pytest.raises(UserError, match="too large"):
-        plan(din(largest + 1), H100S)
+        plan(din(largest + 1, WHOLE_ITEMS), H100S)
 
 
-def test_a_short_table_is_cut_into_columns_where_the_optimizer_allows():
-    found = plan(din(131_072, "tables.optimizer=adagrad"), H100S)
-    assert placements(found)["category"] == "column_wise" and busiest(found, 131_072) < 2**31
-
-
-def test_a_placement_that_was_asked_for_is_refused_and_not_replaced():
-    with pytest.raises(UserError, match='table_wise table "item"'):
-        plan(din(131_072, "tables.placement.item=table_wise", categories=64_000), H100S)
+def test_a_short_table_sends_no_more_than_its_rows():
+    assert busiest(plan(din(131_072, "tables.placement.category=table_wise"), H100S), 131_072) < 2**31
 
 
 def test_one_rank_exchanges_nothing_and_has_no_limit():
     assert plan(din(100_000), Cluster.described("1x1", "h100"))
 
 
-def test_tables_that_overflow_only_together_are_parted():
-    third = ["features.shop={type: id, encoding: hash, rows: 500}", "features.shops={type: history, table: shop}"]
-    found = plan(din(49_152, *third), Cluster.described("1x2", "h100"))
+def test_tables_that_overflow_only_together_are_refused():
+    two = Cluster.described("1x2", "h100")
     assert 49_152 * 201 * 128 < 2**31 < 2 * 49_152 * 201 * 128
-    assert sorted(placements(found).values()) == ["row_wise", "table_wise", "table_wise"]
-    assert busiest(found, 49_152) < 2**31
+    assert plan(din(2 * 49_152, items=10**7), two)
+    with pytest.raises(UserError, match=r'too large.*row_wise table "\w+" and 1 more'):
+        plan(din(2 * 49_152, items=10**7, categories=10**7), two)
 
 
 def test_pooled_tables_have_the_limit_too():
     words = ["features.a={type: id, encoding: hash, rows: 1000}", "model.name=dnn", "model.width=1024"]
+    words.append("tables.placement.a=table_wise")
     with pytest.raises(UserError, match=f"train.batch_size={2**21 - 64}"):
         plan(load_config(*words, f"train.batch_size={2**21}"), H100S)
 
 
 def test_drawn_negatives_count_as_examples():
-    words = ["negatives.draw=3", "negatives.user=category", "negatives.item=item"]
+    words = ["negatives.draw=3", "negatives.user=category", "negatives.item=item", WHOLE_ITEMS]
     with pytest.raises(UserError, match=f"train.batch_size={2**31 // (4 * 201 * 128 * 64) * 64}"):
         plan(din(32_768, *words, "tables.regularisation=0"), H100S)
     with pytest.raises(UserError, match=r"planning needs data\.train"):
@@ -109,7 +111,9 @@ def test_drawn_negatives_count_as_examples():
 
 def test_buffers_follow_the_lengths_that_are_known():
     def ids_counted(*words):
-        return round(plan(din(8192, *words), H100S).tables[0].memory.buffers / 8192 / (16 + 8 * 128))
+        return round(
+            plan(din(8192, *words), Cluster.described("1x1", "h100")).tables[0].memory.buffers / 8192 / (16 + 8 * 128)
+        )
 
     assert ids_counted() == 201
     assert ids_counted("features.items.max_length=5") == 6
@@ -119,7 +123,7 @@ def test_buffers_follow_the_lengths_that_are_known():
 def lists(folder, length):
     random = np.random.default_rng(0)
     columns = {"user": random.integers(0, 30, 400), "label": random.integers(0, 2, 400)}
-    columns |= {name: random.integers(0, 50, (400, length)).tolist() for name in ("tags", "seen")}
+    columns |= {name: random.integers(0, 10**6, (400, length)).tolist() for name in ("tags", "seen")}
     pq.write_table(pa.table(columns), folder / "rows.parquet")
     return [f"data.train={folder}/rows.parquet", "features.user=id", "features.tags=ids", "model.name=dnn"]
 
@@ -146,5 +150,7 @@ def train_and_evaluate(config):
 
 def test_a_run_evaluates_in_batches_that_keep_within_the_limit(tmp_path):
     words = [f"data.test={tmp_path}/rows.parquet", f"out={tmp_path}/run", "train.batch_size=32", "train.epochs=1"]
-    config = load_config(*lists(tmp_path, 40), *words, "tables.regularisation=0.1")
+    config = load_config(
+        *lists(tmp_path, 40), *words, "features.tags={encoding: hash, rows: 100000, type: ids, pooling: max}"
+    )
     assert run_ranks(2, train_and_evaluate, config) == [400, 400]

@@ -1,17 +1,16 @@
-"""Splits a profiled step by the labels that TorchRec, FBGEMM and the plain back end give their work."""
+"""Splits a profiled step by the labels that FBGEMM and the back ends give their work."""
 
 import re
 from collections import Counter
 from typing import Any
 
 _PHASES = {
-    "id_exchange": r"## (start|wait)_sparse_data_dist",
+    "id_exchange": r"\[ids\]",
     "lookup": r"\[lookup\]",
-    "vector_exchange": r"\[output_dist|All2All|ReduceScatter",
+    "vector_exchange": r"\[rows\]",
     "table_update": r"Split(NoBag)?LookupFunction|split_embedding_backward|\[table update\]",
-    "optimizer": r"## (optimizer|zero_grad)|aten::_fused_adam_",
+    "optimizer": r"aten::_fused_adam_",
 }
-_SKIPPED = r"## next_batch"
 
 
 def split(events: Any, on_gpu: bool) -> dict[str, float]:
@@ -19,7 +18,7 @@ def split(events: Any, on_gpu: bool) -> dict[str, float]:
     totals: Counter[str] = Counter()
     pending = [event for event in events if event.cpu_parent is None and event.device_type.name == "CPU"]
     for event in pending:
-        if event.is_async or re.match(_SKIPPED, event.name) or event.name.startswith(("gloo:", "nccl:")):
+        if event.is_async or event.name.startswith(("gloo:", "nccl:")):
             continue
         phase = next((phase for phase, label in _PHASES.items() if re.search(label, event.name)), None)
         if phase:

@@ -147,6 +147,7 @@ class Task(ABC):
         network = Network(model, self.objective(), regulariser, self.frozen_tables())
         network.zero_collision = self.features.zero_collision()
         network.longest = {read.feature: most for read in model.lookups if (most := self.longest(read.feature))}
+        network.counts, network.counted_examples = self.features.counts, int(self.features.statistics.get("rows", 0))
         if training:
             network.growth = 1 + (self.config.negatives.draw or 0)
         return network

@@ -1,0 +1,96 @@
+"""All that a plan depends on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from shardrec.models.inputs import Lookup, Table
+from shardrec.models.network import Network
+from shardrec.sharding.cluster import Cluster
+from shardrec.sharding.config import TablesConfig
+from shardrec.sharding.planner.exchanges import USUAL_LENGTH
+from shardrec.sharding.planner.usage import Usage
+from shardrec.sharding.shards import mapped_tables
+
+RESERVE = 0.15
+"""The share of memory that is kept for activations, the data reader and the libraries."""
+
+_FULL_LISTS = 256
+"""A list that has not been counted is taken at its longest, up to this. A higher max_length is a cap that few reach."""
+
+
+@dataclass(frozen=True)
+class Job:
+    lookups: list[Lookup]
+    config: TablesConfig
+    cluster: Cluster
+    batch: int
+    """Rows in a step, over all ranks."""
+    mapped: set[str] = field(default_factory=set)
+    """The zero-collision tables."""
+    dense_parameters: int = 0
+    buffer_bytes: int = 0
+    """The dense module's, with the regulariser's counts."""
+    longest: Mapping[str, int] = field(default_factory=dict)
+    growth: int = 1
+    counts: Mapping[str, np.ndarray] = field(default_factory=dict)
+    counted_examples: int = 0
+    """These four are the network's."""
+
+    @classmethod
+    def of(cls, network: Network, config: TablesConfig, cluster: Cluster, batch: int) -> "Job":
+        return cls(
+            network.model.lookups,
+            config,
+            cluster,
+            batch,
+            mapped_tables(network),
+            sum(parameter.numel() for parameter in network.parameters()),
+            sum(buffer.nbytes for buffer in network.buffers()),
+            network.longest,
+            network.growth,
+            network.counts,
+            network.counted_examples,
+        )
+
+    @property
+    def examples(self) -> int:
+        """On each rank, in a step."""
+        return -(-self.batch // self.cluster.ranks) * self.growth
+
+    @property
+    def host_room(self) -> int:
+        return int((1 - RESERVE) * self.cluster.host_bytes / self.cluster.ranks_per_host)
+
+    @property
+    def room(self) -> int:
+        """Bytes that tables may take on each rank's device."""
+        dense = 16 * self.dense_parameters + self.buffer_bytes  # A parameter has a gradient and Adam's two moments.
+        return max(0, (int((1 - RESERVE) * self.cluster.gpu_bytes) or self.host_room) - dense)
+
+    @cached_property
+    def reads(self) -> dict[Table, list[Lookup]]:
+        reads: dict[Table, list[Lookup]] = {}
+        for lookup in self.lookups:
+            reads.setdefault(lookup.table, []).append(lookup)
+        return reads
+
+    @cached_property
+    def usage(self) -> dict[Table, Usage]:
+        return {table: self._usage(table, reads) for table, reads in self.reads.items()}
+
+    def full_length(self, reads: Sequence[Lookup]) -> int:
+        """An example's ids in these lookups, by the config alone."""
+        lengths = (self.longest.get(read.feature, USUAL_LENGTH) if read.bag or not read.pooled else 1 for read in reads)
+        return sum(min(length, _FULL_LISTS) for length in lengths)
+
+    def _usage(self, table: Table, reads: list[Lookup]) -> Usage:
+        counts = self.counts.get(table.ids or table.name)
+        if counts is None or not self.counted_examples or not counts.any():
+            return Usage.zipf(self.full_length(reads), table.rows)
+        # The counts may cover features that this model does not read, or the data of earlier runs.
+        lengths = [self.longest.get(read.feature, np.inf) if read.bag or not read.pooled else 1 for read in reads]
+        ids = np.clip(counts.sum(dtype=np.float64) / self.counted_examples, lengths.count(1), sum(lengths))
+        return Usage(float(ids), counts)
