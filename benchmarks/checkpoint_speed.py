@@ -18,13 +18,13 @@ import numpy as np
 
 from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.engine import Engine
+from shardrec.trainer.build import fit_task, training_engine
 from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.data.synthetic import ClickLog
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run import hardware
 from shardrec.trainer.run.checkpoints import Checkpoints, io_threads
 from shardrec.trainer.run.progress import Progress
-from shardrec.trainer.train import fitted_task, training_engine
 
 TABLES, WIDTH, ROUNDS = 4, 64, 5
 PIECE = 32 << 20
@@ -35,7 +35,7 @@ def engine_of(gigabytes: float, scratch: str) -> Engine:
     rows = int(gigabytes * 1e9 / TABLES / (4 * WIDTH))
     features = [f"features.C{n + 1}={{type: id, encoding: hash, rows: {rows}}}" for n in range(TABLES)]
     config = load_config(f"data.train={scratch}", "model.name=dnn", f"model.width={WIDTH}", *features)
-    return training_engine(fitted_task(config, join()))
+    return training_engine(fit_task(config, join()))
 
 
 def seconds(work: Callable[[], object]) -> float:

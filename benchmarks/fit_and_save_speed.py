@@ -11,12 +11,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.build import fit_task, training_engine
 from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.data.synthetic import ClickLog
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run.checkpoints import Checkpoints
 from shardrec.trainer.run.progress import Progress
-from shardrec.trainer.train import fitted_task, training_engine
 
 TABLES = 4
 
@@ -30,7 +30,7 @@ def cpu_seconds(work: Callable[..., object], *arguments: object) -> float:
 def fit(folder: Path, rows: int, text_ids: bool) -> None:
     """Infers and fits 13 counts and 26 ids."""
     ClickLog(text_ids=text_ids).write(folder / "data", rows)
-    seconds = cpu_seconds(fitted_task, load_config(f"data.train={folder}/data"), Ranks())
+    seconds = cpu_seconds(fit_task, load_config(f"data.train={folder}/data"), Ranks())
     print(f"fit, {'string' if text_ids else 'integer'} ids, {rows:,} rows: {seconds:.2f} CPU s", flush=True)
 
 
@@ -38,9 +38,9 @@ def save_and_load(folder: Path, rows: int) -> None:
     """A default DeepFM's tables and their optimizer state."""
     ClickLog(sizes=(1000,) * TABLES, counts=0).write(folder / "data", 1000)
     features = [f"features.C{n + 1}={{type: id, encoding: hash, rows: {rows // TABLES}}}" for n in range(TABLES)]
-    task = fitted_task(load_config(f"data.train={folder}/data", *features), Ranks())
-    engine = training_engine(task)
-    checkpoints = Checkpoints(Location.of(folder / "checkpoints"), task.ranks)
+    fitted = fit_task(load_config(f"data.train={folder}/data", *features), Ranks())
+    engine = training_engine(fitted)
+    checkpoints = Checkpoints(Location.of(folder / "checkpoints"), fitted.ranks)
     saving = cpu_seconds(checkpoints.save, engine, asdict(Progress(step=1)))
     loading = cpu_seconds(lambda: checkpoints.best().restore(engine))
     megabytes = sum(shard.tensor.nbytes for shard in engine.shards()) / 1e6

@@ -18,24 +18,26 @@ import typer
 from benchmarks.peer_process import peer_process
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.sharded.fbgemm import fbgemm_fault
+from shardrec.trainer.build import fit_task
 from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.jobs.scoring import evaluate
 from shardrec.trainer.metrics.links import LinkMetrics
+from shardrec.trainer.run.fitted import Fitted
 from shardrec.trainer.sampling.graph import WALKS, Walks
 from shardrec.trainer.search.exact import ExactTopK
-from shardrec.trainer.tasks.deepwalk import DeepWalkTask
-from shardrec.trainer.tasks.retrieval import COUNTS
-from shardrec.trainer.train import fitted_task, train
+from shardrec.trainer.tasks.item_embeddings.edges import edge_rows, graph_of
+from shardrec.trainer.tasks.retrieval import COUNTS, item_space
+from shardrec.trainer.train import train
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "jd" / "deepwalk.yaml"
 
 
-def link_auc(task: DeepWalkTask, hidden: str, file: str) -> float | None:
-    stored, table = np.load(file), torch.zeros(task.space.rows, task.options.width)
+def link_auc(fitted: Fitted, hidden: str, file: str) -> float | None:
+    stored, table = np.load(file), torch.zeros(item_space(fitted).rows, fitted.options.width)
     table[stored["rows"]] = torch.nn.functional.normalize(torch.from_numpy(stored["vectors"]), dim=1)
-    metrics, data = LinkMetrics(ExactTopK(table, 0, Ranks()), task.arrays[COUNTS] > 0, [1]), task.dataset([hidden])
-    for rows in task.edges(data).read([(0, data.rows)]):
+    metrics, data = LinkMetrics(ExactTopK(table, 0, Ranks()), fitted.arrays[COUNTS] > 0, [1]), fitted.data[[hidden]]
+    for rows in edge_rows(fitted, data).read([(0, data.rows)]):
         metrics.add(rows["sources"].values, rows["targets"].values, 4096)
     return metrics.result()["auc"]
 
@@ -55,14 +57,13 @@ def main(
             seconds, auc = time.process_time() - start, evaluate(f"{scratch}/{rounds}", hidden)["auc"]
             print(f"{rounds} walks  shardrec  AUC {auc:.4f}  {seconds:.1f} s", flush=True)
 
-            task = fitted_task(config, Ranks())
-            assert isinstance(task, DeepWalkTask)
-            source = Walks(task.graph, rounds, task.options.length)
+            fitted = fit_task(config, Ranks())
+            source = Walks(graph_of(fitted), rounds, fitted.options.length)
             np.save(f"{scratch}/walks.npy", Rows.concat([*source.read([(0, source.rows)], (0, 0))])[WALKS])
             for settings in gensim:
-                chosen = {"vector_size": task.options.width} | json.loads(settings)
+                chosen = {"vector_size": fitted.options.width} | json.loads(settings)
                 seconds = ask(f"{scratch}/walks.npy", f"{scratch}/theirs.npz", chosen)
-                auc = link_auc(task, hidden, f"{scratch}/theirs.npz")
+                auc = link_auc(fitted, hidden, f"{scratch}/theirs.npz")
                 print(f"{rounds} walks  gensim {settings}  AUC {auc:.4f}  {seconds:.1f} s", flush=True)
 
 

@@ -36,11 +36,11 @@ from shardrec.launch import terminal
 from shardrec.sharding.backends import make_engine
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.bench.stock import field_model, stock_loop
+from shardrec.trainer.build import fit_task, make_network, training_examples
 from shardrec.trainer.config.loading import override
-from shardrec.trainer.data.batches import steps
 from shardrec.trainer.data.partition import EpochPartition
+from shardrec.trainer.data.stream import steps
 from shardrec.trainer.data.synthetic import scaled_sizes
-from shardrec.trainer.train import fitted_task
 
 RANKS, EXAMPLES, BATCHES, ROUNDS = 64, 8, 16, 7
 
@@ -178,15 +178,15 @@ def measure(sides: dict[str, tuple[Run, nn.Module]], wire: Wire, count: int) -> 
 
 def both_sides(workload: Workload, folder: Path, overrides: Sequence[str]) -> dict[str, tuple[Run, nn.Module]]:
     config = override(workload.config(folder), dict(word.split("=", 1) for word in overrides))
-    task, ranks = fitted_task(config, Ranks()), LoopedBack(0, RANKS, 8)
-    network, partition = task.network(training=True), EpochPartition([(0, EXAMPLES * BATCHES)], EXAMPLES, 1)
-    batches = [step.batch for step in steps(task.source(), partition, network, Ranks(), background=False)]
-    engine = make_engine(network, task.config.tables, ranks, EXAMPLES)
+    fitted, ranks = fit_task(config, Ranks()), LoopedBack(0, RANKS, 8)
+    network, partition = make_network(fitted, training=True), EpochPartition([(0, EXAMPLES * BATCHES)], EXAMPLES, 1)
+    batches = [step.batch for step in steps(training_examples(fitted), partition, network, Ranks(), background=False)]
+    engine = make_engine(network, fitted.resolved.tables, ranks, EXAMPLES)
     task.start(engine)
-    collections, dense = workload.stock(network.model.lookups, task.config)
+    collections, dense = workload.stock(network.model.lookups, fitted.resolved)
     # A sequence collection asks the other ranks for their shards, which only its state dict needs.
     with mock.patch.object(ShardedTensor, "_init_from_local_shards"), mock.patch(_DDP, WithoutAllReduce):
-        stock = stock_loop(lambda *_: (collections, dense), network, task.config, batches, ranks)
+        stock = stock_loop(lambda *_: (collections, dense), network, fitted.resolved, batches, ranks)
 
     def ours(count: int) -> None:
         for _ in engine.train(islice(cycle(batches), count)):

@@ -21,7 +21,7 @@ from benchmarks.quality import markdown, measure, run_folder, update
 from shardrec.models.errors import UserError, import_extra
 from shardrec.models.inputs import RESERVED_ROWS
 from shardrec.sharding.shards import WEIGHTS
-from shardrec.trainer.build import load_run
+from shardrec.trainer.build import Run
 from shardrec.trainer.config.loading import load_config, override
 from shardrec.trainer.config.schema import Config
 from shardrec.trainer.run.folder import RunFolder
@@ -87,7 +87,7 @@ def speed_ups(study: Study) -> list[float]:
 @torch.no_grad()
 def field_vectors(run: Path) -> tuple[Tensor, Tensor, Tensor]:
     """Unit vectors of some ids of each field, before and after the field's network, and each one's field."""
-    _, engine = load_run(run)
+    engine = Run.load(run).engine
     model: Any = engine.network.model
     tables = {shard.table: shard.tensor for shard in engine.shards() if shard.part == WEIGHTS}
     generator = torch.Generator().manual_seed(0)

@@ -11,14 +11,13 @@ from shardrec.models.ranking import catalog as ranking
 from shardrec.models.retrieval import catalog as retrieval
 from shardrec.models.sequence import catalog as sequence
 from shardrec.models.spec import ModelSpec
-from shardrec.models.stages import StagedOptions
 
 if TYPE_CHECKING:
     from shardrec.models.inputs import Schema
     from shardrec.models.model import Model
 
 MODELS: dict[str, ModelSpec] = ranking.MODELS | sequence.MODELS | retrieval.MODELS
-FAMILIES = {"ranking": Options, "staged": StagedOptions} | {s.family: s.options for s in retrieval.MODELS.values()}
+FAMILIES = {"ranking": Options} | {s.family: s.options for s in retrieval.MODELS.values()}
 """The options that each family's task reads."""
 
 

@@ -1,70 +1,228 @@
-"""Opens a run's best checkpoint, for whatever is to use it."""
+"""Builds a run: new from a config, or from its folder."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
 
 from shardrec.models.errors import UserError
-from shardrec.models.model import Model
+from shardrec.models.inputs import Lookup
+from shardrec.models.network import Network
+from shardrec.models.options import DataSize
+from shardrec.models.regulariser import Regulariser
+from shardrec.models.retrieval.catalog import SessionSize
 from shardrec.sharding.backends import make_engine
 from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.plain.engine import PlainEngine
+from shardrec.trainer.config.features import table_owners
 from shardrec.trainer.config.loading import override
+from shardrec.trainer.config.resolving import resolve
+from shardrec.trainer.config.schema import Config, ResolvedConfig
+from shardrec.trainer.data.datasets import Datasets
 from shardrec.trainer.data.frames import Path
-from shardrec.trainer.export.folder import is_export
+from shardrec.trainer.data.overlap import require_held_out
+from shardrec.trainer.data.stream import BatchStream, Examples, ShuffledEpochs
+from shardrec.trainer.export.description import load_weights
 from shardrec.trainer.export.fusion import fuse
 from shardrec.trainer.export.tables import stored_bytes
-from shardrec.trainer.run import hardware
-from shardrec.trainer.run.checkpoints import Checkpoint, Checkpoints
+from shardrec.trainer.features.infer import describe_features
+from shardrec.trainer.io.storage import Location
+from shardrec.trainer.metrics.metric import Metric, Metrics, find_metric
+from shardrec.trainer.run import hardware, warm_start
+from shardrec.trainer.run.fitted import Fitted, once
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.run.mapped_engine import MappedEngine
 from shardrec.trainer.run.memory import free_memory
-from shardrec.trainer.tasks.ranking import RankingTask
-from shardrec.trainer.tasks.task import Task, make_task
+from shardrec.trainer.run.pretrained import started_rows
+from shardrec.trainer.run.progress import Progress
+from shardrec.trainer.run.saved import SavedRun
+from shardrec.trainer.tasks.catalog import task_of
+from shardrec.trainer.tasks.inference import Inference, longest, row_length, rows_per_rank
+from shardrec.trainer.tasks.retrieval import Retriever
+from shardrec.trainer.tasks.task import Task
+
+_DEBUG_EVALUATION_STEPS = 10
+
+log = logging.getLogger(__name__)
 
 
-def open_run(run: Path, ranks: Ranks, retrieval_advice: str | None = None) -> tuple[Task, Checkpoint]:
-    """The run's task and its best checkpoint. With `retrieval_advice`, the model must be one that ranks."""
-    folder = RunFolder(run)
-    if ranks.from_leader(lambda: is_export(folder.root)):
-        raise UserError(f"{folder.root} is an export, and this needs the run that it was made from.")
+@dataclass(frozen=True)
+class Run:
+    """A run with its weights placed on the job's ranks. Every method runs on all of them together."""
+
+    fitted: Fitted
+    engine: Engine
+    progress: Progress = field(default_factory=Progress)
+    debug: bool = False
+    """Reads in the foreground, and evaluates only a few batches."""
+
+    @classmethod
+    def load(cls, address: Path, ranking_only: str | None = None, retrieval_only: str | None = None) -> "Run":
+        """With its best weights, for inference alone. The last two arguments are as for `require_family`."""
+        ranks = join()
+        hardware.use_cores(ranks)
+        saved = SavedRun.open(address, ranks)
+        require_family(saved, ranking_only, retrieval_only)
+        return cls(saved.fitted, _inference_engine(saved), Progress(**saved.checkpoint.progress))
+
+    @property
+    def config(self) -> ResolvedConfig:
+        return self.fitted.resolved
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.fitted.ranks
+
+    @property
+    def task(self) -> Task:
+        return task_of(self.config)
+
+    def stream(self) -> BatchStream:
+        """The training steps that are still to come."""
+        train, network = self.config.train, self.engine.network
+        examples = training_examples(self.fitted)
+        stream = ShuffledEpochs(examples, train.batch_size, train.seed, network, self.ranks, not self.debug)
+        if self.progress.stream:
+            stream.load_state_dict(self.progress.stream)
+        return stream
+
+    def inference(self, check_stop: Callable[[], None] = lambda: None) -> Inference:
+        rows = inference_rows(self.fitted, self.engine.network.model.lookups)
+        return Inference(self.engine, rows, _DEBUG_EVALUATION_STEPS if self.debug else None, check_stop)
+
+    def evaluate(self, data: Sequence[str], check_stop: Callable[[], None] = lambda: None) -> Metrics:
+        return self.task.evaluator(self.fitted).evaluate(self.inference(check_stop), self.fitted.data[data])
+
+    def calibrate(self, check_stop: Callable[[], None]) -> None:
+        shift = self.task.calibrate(self.fitted, self.inference(check_stop))
+        self.progress.shift = self.engine.network.objective.shift = shift
+
+    def retriever(self) -> Retriever:
+        assert self.task.towers
+        return Retriever(self.fitted, self.task.towers, self.inference())
+
+
+def fit_task(config: Config, ranks: Ranks, features: Location | None = None) -> Fitted:
+    """Fits a new run, or takes what another has fitted from its folder `features`, and resolves its config."""
+    task, data = task_of(config), Datasets(ranks)
+    _require_held_out(config, data)
+    if features:
+        fitted = Fitted.load(config, data, features)
+    else:
+        fitted = task.fit(config, data)
+        log.info(describe_features(fitted.features))
+    monitor = task.evaluator(fitted).monitor
+    earlier = ranks.from_leader(RunFolder(config.start_from).config) if config.start_from else None
+    return replace(fitted, config=resolve(config, fitted.features.specs, _size(fitted), monitor, earlier))
+
+
+@once
+def training_examples(fitted: Fitted) -> Examples:
+    return task_of(fitted.config).examples(fitted)
+
+
+def total_steps(fitted: Fitted) -> int:
+    train = fitted.resolved.train
+    steps = train.epochs * -(-training_examples(fitted).source.rows // train.batch_size)
+    return min(steps, train.max_steps or steps)
+
+
+def monitored_metric(fitted: Fitted) -> Metric:
+    """The one that says which checkpoint is the best."""
+    return find_metric(fitted.resolved.train.monitor, task_of(fitted.config).evaluator(fitted).metrics())
+
+
+def make_network(fitted: Fitted, training: bool) -> Network:
+    config, features, task, model = fitted.config, fitted.features, task_of(fitted.config), fitted.model()
+    regulariser = None
+    if training and model.lookups and (strength := config.tables.regularisation):
+        counts = {table: torch.tensor(counts) for table, counts in task.counts(fitted).items()}
+        for table in counts:  # Decay towards zero would erase what was learned elsewhere, for rare ids first.
+            counts[table][: started_rows(features, table)] = torch.inf
+        regulariser = Regulariser(model.lookups, counts, int(features.statistics["rows"]), strength)
+    frozen = {table for table, owner in table_owners(features.specs).items() if owner.frozen}
+    network = Network(model, task.objective(fitted), regulariser, frozen)
+    network.zero_collision = features.zero_collision()
+    network.counts, network.counted_examples = features.counts, int(features.statistics.get("rows", 0))
+    if not (task.towers and task.towers.item_length):
+        network.longest = {read.feature: most for read in model.lookups if (most := longest(features, read))}
+    if training:
+        network.growth = 1 + (config.negatives.draw or 0)
+    return network
+
+
+def inference_rows(fitted: Fitted, lookups: Sequence[Lookup]) -> int:
+    """Examples on each rank in a step of inference."""
+    towers = task_of(fitted.config).towers
+    length = (towers and towers.item_length) or row_length
+    return rows_per_rank({lookup: length(fitted, lookup) for lookup in lookups}, fitted.ranks)
+
+
+def training_engine(fitted: Fitted, plan: Location | None = None) -> Engine:
+    """Logs where the tables are and what runs them, and keeps that in the file `plan`."""
+    config, ranks = fitted.resolved, fitted.ranks
+    train, batch = config.train, config.train.batch_size
+    if batch < ranks.size:
+        raise UserError(f"train.batch_size is {batch}, which is fewer rows than the {ranks.size} ranks.")
+    if not config.data.valid and (train.validate_every or train.patience):
+        raise UserError("train.validate_every and train.patience need data.valid.")
+    network = make_network(fitted, training=True)
+    engine = make_engine(network, config.tables, ranks, -(-batch // ranks.size))
+    tables = engine.describe()
+    machine = hardware.tune_network(network, train, ranks, total_steps(fitted) * batch)
+    log.info(tables)
+    log.info(
+        f"Training {config.model.name} on {training_examples(fitted).source.rows:,} rows: batch {batch:,}, "
+        f"at most {train.epochs} epoch{'s' * (train.epochs != 1)}, lr {train.lr}, table lr {config.tables.lr}, "
+        f"regularisation {config.tables.regularisation}\n{machine}"
+    )
+    if plan and ranks.leader:
+        plan.write(f"{tables}\n{machine}\n".encode())
+    return engine
+
+
+def require_family(saved: SavedRun, ranking_only: str | None = None, retrieval_only: str | None = None) -> None:
+    """Each of the two, if given, refuses a model of the other family, and is the advice for its user."""
+    config = saved.fitted.config
+    if ranking_only and task_of(config).towers:
+        raise UserError(f"{saved.folder.root}: {config.model.name} retrieves items, and scores no rows. {ranking_only}")
+    if retrieval_only and not task_of(config).towers:
+        raise UserError(f"{saved.folder.root}: {config.model.name} is a ranking model. {retrieval_only}")
+
+
+def _inference_engine(saved: SavedRun) -> Engine:
+    fitted, checkpoint, ranks = saved.fitted, saved.checkpoint, saved.fitted.ranks
     # How the tables were placed for training says nothing about these ranks. One rank has no need of TorchRec.
     backend = "plain" if ranks.size == 1 else "sharded"
-    config = override(ranks.from_leader(folder.config), {"tables.placement": None, "tables.backend": backend})
-    task = make_task(config, ranks)
-    if retrieval_advice and not isinstance(task, RankingTask):
-        raise UserError(f"{folder.root}: {config.model.name} retrieves items, and scores no rows. {retrieval_advice}")
-    checkpoint = Checkpoints(folder.checkpoints, ranks).best()
-    ranks.from_leader(folder.require_whole_features)
-    task.load(folder.features)
-    task.shift = checkpoint.shift
-    return task, checkpoint
-
-
-def load_run(run: Path, retrieval_advice: str | None = None) -> tuple[Task, Engine]:
-    """The run's task and its best weights, placed for the current job's ranks. The engine is for inference alone."""
-    ranks = join()
-    hardware.use_cores(ranks)
-    task, checkpoint = open_run(run, ranks, retrieval_advice)
-    network = task.network(training=False)
+    tables = override(fitted.config, {"tables.placement": None, "tables.backend": backend}).tables
+    network = make_network(fitted, training=False)
+    network.objective.shift = checkpoint.shift
+    load_weights(network.model, checkpoint.model_state(), checkpoint.folder)
     alone = ranks.size == 1 and not network.zero_collision
     engine: Engine
     # Half is left for the vocabularies, the batches and everything else on the machine.
     if alone and stored_bytes(network.model.tables) > free_memory(ranks.device) // 2:
-        restore_model(network.model, checkpoint)
         engine = MappedEngine(network, checkpoint, ranks)
     elif not network.model.lookups:  # Nothing to shard, so each rank scores its own rows.
-        restore_model(network.model, checkpoint)
-        engine = PlainEngine(network, task.config.tables, ranks, training=False)
+        engine = PlainEngine(network, tables, ranks, training=False)
     else:
-        rows = task.inference_rows(network.model.lookups)
-        engine = make_engine(network, task.config.tables, ranks, rows, training=False)
+        engine = make_engine(network, tables, ranks, inference_rows(fitted, network.model.lookups), training=False)
         checkpoint.restore(engine)
     fuse(network.model)
-    return task, engine
+    return engine
 
 
-def restore_model(model: Model, checkpoint: Checkpoint) -> None:
-    """The dense weights alone."""
-    try:
-        model.load_state_dict(checkpoint.model_state())
-    except RuntimeError as error:
-        fault = " ".join(str(error).split())[:300]
-        raise UserError(f"{checkpoint.folder}: the model's code has changed since it was trained: {fault}") from error
+def _require_held_out(config: Config, data: Datasets) -> None:
+    named = {"data.valid": config.data.valid, "data.test": config.data.test}
+    if judged := {key: data[addresses] for key, addresses in named.items() if addresses}:
+        earlier = data.ranks.from_leader(lambda: warm_start.training_files(config.start_from))
+        require_held_out(data[config.data.train], earlier, judged, data.ranks)
+
+
+def _size(fitted: Fitted) -> DataSize:
+    examples = training_examples(fitted)
+    ids = max(1, sum(int((counts > 0).sum()) for counts in fitted.features.counts.values()))
+    rows = examples.source.rows
+    return DataSize(rows, ids) if examples.tokens is None else SessionSize(rows, ids, examples.tokens)

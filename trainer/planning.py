@@ -15,16 +15,17 @@ from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.planner.job import Job
 from shardrec.sharding.planner.plan import Plan
 from shardrec.sharding.planner.remedies import make_plan
+from shardrec.trainer.build import fit_task, make_network
 from shardrec.trainer.config.features import table_owners
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.resolving import resolve
 from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.datasets import Datasets
 from shardrec.trainer.data.listing import find_files
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.numbers import BUCKETS, NumberFit
 from shardrec.trainer.features.transform import Features
-from shardrec.trainer.tasks.task import Task, make_task
-from shardrec.trainer.train import fitted_task
+from shardrec.trainer.run.fitted import Fitted
 
 _LARGE_DATA = DataSize(examples=10**9, ids=10**8)
 _SAMPLE_BYTES = 1 << 30
@@ -42,13 +43,13 @@ def plan(config: Config, cluster: Cluster) -> Plan:
         raise UserError(f"{unknown}, so planning needs data.train.")
     sample = None if unknown else _sample(config)
     whole = unknown or sample == config.data.train
-    task = fitted_task(config, Ranks()) if whole else _task_without_data(config)
-    network = task.network(training=True)
-    if not whole:  # That task's counts are made up.
+    fitted = fit_task(config, Ranks()) if whole else _without_data(config)
+    network = make_network(fitted, training=True)
+    if not whole:  # Its counts are made up.
         network.counts, network.counted_examples = _counts(config, sample) if sample else ({}, 0)
     if not network.model.lookups:
         raise UserError("the features need no table, so there is nothing to plan.")
-    return make_plan(Job.of(network, config.tables, cluster, task.resolved.train.batch_size))
+    return make_plan(Job.of(network, config.tables, cluster, fitted.resolved.train.batch_size))
 
 
 def _sample(config: Config) -> list[str] | None:
@@ -66,7 +67,7 @@ def _sample(config: Config) -> list[str] | None:
 
 
 def _counts(config: Config, files: list[str]) -> tuple[dict[str, np.ndarray], int]:
-    features = fitted_task(override(config, {"data.train": files, "data.valid": [], "data.test": []}), Ranks()).features
+    features = fit_task(override(config, {"data.train": files, "data.valid": [], "data.test": []}), Ranks()).features
     return features.counts, int(features.statistics["rows"])
 
 
@@ -90,9 +91,8 @@ def _unknown_size(config: Config) -> str | None:
     return None
 
 
-def _task_without_data(config: Config) -> Task:
+def _without_data(config: Config) -> Fitted:
     """As if fitted to a large data set that fills every bucket. Only sizes matter to a plan."""
-    task = make_task(resolve(config, config.features, _LARGE_DATA, "auc"), Ranks())
     owners = table_owners(config.features).items()
     spaces = {table: IdSpace(owner.encoding, owner.rows) for table, owner in owners}  # type: ignore[arg-type]
     numbers = {
@@ -104,5 +104,5 @@ def _task_without_data(config: Config) -> Task:
     rows |= {table: COUNT_SLOTS for table, space in spaces.items() if space.encoding == "zero_collision"}
     counts = {name: np.ones(min(count, COUNT_SLOTS), np.float32) for name, count in rows.items()}
     statistics = {"rows": _LARGE_DATA.examples, "label_mean": 0.5, "label_deviation": 1.0}
-    task.features = Features(config.features, spaces, numbers, counts, statistics)
-    return task
+    features = Features(config.features, spaces, numbers, counts, statistics)
+    return Fitted(resolve(config, config.features, _LARGE_DATA, "auc"), Datasets(Ranks()), features)

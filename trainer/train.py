@@ -1,36 +1,38 @@
 """`shardrec train`: from a config to a finished run folder."""
 
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
-from shardrec.models.errors import UserError
-from shardrec.sharding.backends import check_early, make_engine
+from shardrec.sharding.backends import check_early
 from shardrec.sharding.distributed.ranks import Ranks, join
-from shardrec.sharding.engine import Engine
-from shardrec.trainer.config.resolving import resolve, with_absolute_paths
+from shardrec.trainer.build import Run, fit_task, total_steps, training_engine
+from shardrec.trainer.config.resolving import with_absolute_paths
 from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.datasets import Datasets
 from shardrec.trainer.data.fingerprint import fingerprints
-from shardrec.trainer.features.infer import describe_features
 from shardrec.trainer.io.lock import lock
 from shardrec.trainer.io.storage import Location
-from shardrec.trainer.loop import Loop, OnValidation, total_steps
-from shardrec.trainer.run import hardware
+from shardrec.trainer.loop import Hooks, Loop
+from shardrec.trainer.run import hardware, warm_start
 from shardrec.trainer.run.checkpoints import Checkpoints
+from shardrec.trainer.run.fitted import Fitted
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.run.monitor import Monitor, format_metrics
 from shardrec.trainer.run.preemption import Preempted
 from shardrec.trainer.run.progress import Progress
-from shardrec.trainer.tasks.task import Task, make_task
+from shardrec.trainer.run.stages import Stages, stages_of
+from shardrec.trainer.tasks.catalog import task_of
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, fitted: Location | None = None, on_validation: OnValidation | None = None) -> dict[str, Any]:
+def train(config: Config, features: Location | None = None, hooks: Hooks | None = None) -> dict[str, Any]:
     """Trains or resumes as one rank of the current job, or alone, and returns what `metrics.json` holds.
 
-    A new run takes its features from the folder `fitted`, if there is one. `on_validation` is called on every rank.
+    A new run takes what another has fitted from the folder `features`, if there is one.
     """
     config.require("data.train", "out")
     config = with_absolute_paths(config)
@@ -41,117 +43,81 @@ def train(config: Config, fitted: Location | None = None, on_validation: OnValid
     try:
         with ExitStack() as stack:
             still_locked = stack.enter_context(lock(folder.root)) if ranks.leader else lambda: None
-            return _run(config, folder, ranks, still_locked, fitted, on_validation)
+            checkpoints = Checkpoints(folder.checkpoints, ranks, still_locked)
+            run = _begin_or_resume(config, folder, checkpoints, features)
+            with closing(Monitor(folder.events if ranks.leader else None, total_steps(run.fitted))) as monitor:
+                Loop(run, monitor, checkpoints, hooks).train()
+            if run.config.data.test and run.progress.best_step not in (None, run.progress.step):
+                checkpoints.best().restore(run.engine)
+            return conclude(run, folder)
     except Preempted:
         ranks.barrier()  # The first rank to exit ends the rest, so the lock is given up before that.
         raise
 
 
-def _run(
-    config: Config,
-    folder: RunFolder,
-    ranks: Ranks,
-    still_locked: Callable[[], None],
-    fitted: Location | None,
-    on_validation: OnValidation | None,
-) -> dict[str, Any]:
-    checkpoints = Checkpoints(folder.checkpoints, ranks, still_locked)
-    latest = checkpoints.latest()
+def _begin_or_resume(config: Config, folder: RunFolder, checkpoints: Checkpoints, features: Location | None) -> Run:
+    ranks, latest = checkpoints.ranks, checkpoints.latest()
     progress = Progress(**latest.progress) if latest else Progress()
     with progress.timing("features"):
-        task = open_task(config, folder, ranks, latest is not None, fitted, still_locked)
-    if not latest:
-        task.pretrain()
-    engine = training_engine(task, folder.plan)
+        fitted = prepare_folder(config, folder, ranks, latest is not None, features, checkpoints.still_locked)
+    stages = [] if latest else _train_stages(fitted, folder)
+    engine = training_engine(fitted, folder.plan)
     if latest:
         latest.restore(engine)
         log.info(f"Resuming from step {progress.step:,}.")
     else:
-        task.start(engine)
+        warm_start.set_first_weights(fitted, engine, stages)
         ranks.barrier()
-    if progress.step < total_steps(task) and not progress.stopped_early:
+    if progress.step < total_steps(fitted) and not progress.stopped_early:
         ranks.from_leader(folder.metrics.delete)  # A run that is being lengthened is no longer finished.
-    with closing(Monitor(folder.events if ranks.leader else None, total_steps(task))) as monitor:
-        Loop(task, engine, progress, checkpoints, monitor, on_validation=on_validation).run()
-    if task.config.data.test and progress.best_step not in (None, progress.step):
-        checkpoints.best().restore(engine)
-    return conclude(task, engine, progress, folder)
+    return Run(fitted, engine, progress)
 
 
-def fitted_task(config: Config, ranks: Ranks, fitted: Location | None = None) -> Task:
-    """A task with its features fitted, or loaded from `fitted`, and its config resolved."""
-    task = make_task(config, ranks)
-    task.require_held_out()
-    if fitted:
-        task.load(fitted)
-    else:
-        task.fit()
-        log.info(describe_features(task.features))
-    earlier = ranks.from_leader(RunFolder(config.start_from).config) if config.start_from else None
-    task.config = resolve(config, task.features.specs, task.size(), task.monitor, earlier)
-    return task
-
-
-def open_task(
+def prepare_folder(
     asked: Config,
     folder: RunFolder,
     ranks: Ranks,
     resuming: bool,
-    fitted: Location | None = None,
+    features: Location | None = None,
     still_locked: Callable[[], None] = lambda: None,
-) -> Task:
+) -> Fitted:
     """A folder without a checkpoint holds nothing to lose, so it is fitted afresh for whatever config is asked."""
     if resuming:
-        task = make_task(ranks.from_leader(lambda: folder.resume(asked)), ranks)
+        fitted = folder.fitted(ranks.from_leader(lambda: folder.resume(asked)), Datasets(ranks))
     else:
         ranks.from_leader(folder.begin)
-        task = fitted_task(asked, ranks, fitted)
-    sources = [file for data in (asked.data.train, asked.data.items) if data for file in task.dataset(data).files]
+        fitted = fit_task(asked, ranks, features)
+    sources = [file for data in (asked.data.train, asked.data.items) if data for file in fitted.data[data].files]
     files = fingerprints(sources, ranks, ranks.from_leader(folder.files) if resuming else {})
     if resuming:
         ranks.from_leader(lambda: folder.require_same_files(files))
-        task.load(folder.features)
-        ranks.from_leader(folder.require_whole_features)
-    for data in filter(None, (task.config.data.valid, task.config.data.test)):
-        task.check(data)
+    evaluator = task_of(fitted.config).evaluator(fitted)
+    for data in filter(None, (fitted.config.data.valid, fitted.config.data.test)):
+        next(evaluator.source(fitted.data[data]).read([(0, 1)]))  # What cannot be evaluated is refused before training.
 
     def write() -> None:
         still_locked()
         if not resuming:
-            task.save(folder.features)
-        folder.write(task.resolved, files)
+            fitted.save(folder.features)
+        folder.write(fitted.resolved, files)
 
     ranks.from_leader(write)
-    return task
+    return fitted
 
 
-def training_engine(task: Task, plan: Location | None = None) -> Engine:
-    """Logs where the tables are and what runs them, and keeps that in the file `plan`."""
-    config, ranks = task.resolved, task.ranks
-    train, batch = config.train, config.train.batch_size
-    if batch < ranks.size:
-        raise UserError(f"train.batch_size is {batch}, which is fewer rows than the {ranks.size} ranks.")
-    if not config.data.valid and (train.validate_every or train.patience):
-        raise UserError("train.validate_every and train.patience need data.valid.")
-    network = task.network(training=True)
-    engine = make_engine(network, config.tables, ranks, -(-batch // ranks.size))
-    tables = engine.describe()
-    machine = hardware.tune_network(network, train, ranks, total_steps(task) * batch)
-    log.info(tables)
-    log.info(
-        f"Training {config.model.name} on {task.source().rows:,} rows: batch {batch:,}, "
-        f"at most {train.epochs} epoch{'s' * (train.epochs != 1)}, lr {train.lr}, table lr {config.tables.lr}, "
-        f"regularisation {config.tables.regularisation}\n{machine}"
-    )
-    if plan and ranks.leader:
-        plan.write(f"{tables}\n{machine}\n".encode())
-    return engine
+def _train_stages(fitted: Fitted, folder: RunFolder) -> Stages:
+    """It comes before this model's tables take their memory."""
+    stages = stages_of(fitted)
+    for _, config in stages:
+        log.info(f"First {config.model.name}, from which {fitted.config.model.name} starts.")
+        train(config, folder.features)
+        gc.collect()  # TorchRec's modules refer to each other, which would keep the stage's tables in memory.
+    return stages
 
 
-def conclude(
-    task: Task, engine: Engine, progress: Progress, folder: RunFolder, most_steps: int | None = None
-) -> dict[str, Any]:
+def conclude(run: Run, folder: RunFolder) -> dict[str, Any]:
     """Evaluates the engine's weights on the test data, and writes the run's metrics."""
+    progress, data = run.progress, run.config.data
     rate = progress.examples / progress.seconds
     metrics: dict[str, Any] = {
         "train": {
@@ -167,15 +133,16 @@ def conclude(
         | {activity: progress.spent.get(activity, 0.0) for activity in ("features", "validation", "checkpoints")},
     }
     log.info(f"Trained on {progress.examples:,} examples in {progress.seconds:,.1f} s: {rate:,.0f} examples/s.")
-    if task.config.data.valid:
+    if data.valid:
         metrics["valid"] = progress.best
-    if task.config.data.test:
-        metrics["test"] = task.evaluate(engine, task.config.data.test, most_steps)
+    if data.test:
+        metrics["test"] = run.evaluate(data.test)
     for split in ("valid", "test"):
         if split in metrics:
             log.info(f"{split}: {format_metrics(metrics[split])}")
-    if task.no_better_than_constant(metrics.get("valid") or metrics.get("test") or {}, progress.loss):
+    judged = metrics.get("valid") or metrics.get("test") or {}
+    if run.task.evaluator(run.fitted).no_better_than_constant(judged, progress.loss):
         log.warning("This model is no better than a constant. Check the label and the features, or try other rates.")
-    task.ranks.from_leader(lambda: folder.metrics.write_json(metrics))
+    run.ranks.from_leader(lambda: folder.metrics.write_json(metrics))
     log.info(f"The run is in {folder.root}")
     return metrics

@@ -11,7 +11,7 @@ MODELS = {
     "fm": ModelSpec(f"{_HERE}.fm:FM", "Rendle, 2010", options.FMOptions),
     "ffm": ModelSpec(f"{_HERE}.ffm:FFM", "Juan et al., 2016", options.FFMOptions),
     "dnn": ModelSpec(f"{_HERE}.dnn:DNN", "Covington et al., 2016", MLPOptions),
-    "fnn": ModelSpec(f"{_HERE}.fnn:FNN", "Zhang et al., 2016", options.FNNOptions, "staged"),
+    "fnn": ModelSpec(f"{_HERE}.fnn:FNN", "Zhang et al., 2016", options.FNNOptions),
     "ipnn": ModelSpec(f"{_HERE}.pnn:IPNN", "Qu et al., 2016", options.IPNNOptions),
     "opnn": ModelSpec(f"{_HERE}.pnn:OPNN", "Qu et al., 2016", options.OPNNOptions),
     "wide_deep": ModelSpec(f"{_HERE}.wide_deep:WideDeep", "Cheng et al., 2016", MLPOptions),

@@ -74,5 +74,5 @@ MODELS = {
     "mf": ModelSpec(f"{_HERE}.mf:MF", "Koren et al., 2009", PairOptions),
     "gmf": ModelSpec(f"{_HERE}.ncf:GMF", "He et al., 2017", PairOptions),
     "ncf_mlp": ModelSpec(f"{_HERE}.ncf:NCFMLP", "He et al., 2017", PairMLPOptions),
-    "neumf": ModelSpec(f"{_HERE}.ncf:NeuMF", "He et al., 2017", NeuMFOptions, "staged"),
+    "neumf": ModelSpec(f"{_HERE}.ncf:NeuMF", "He et al., 2017", NeuMFOptions),
 }

@@ -46,8 +46,7 @@ def configured(name, data, out, lists=False, **changes):
 
 def train_and_evaluate(config):
     replayed = []
-    with after_step(8, lambda loop: replayed.append(loop.engine.dense_step.replays)):
-        trained = train(config)
+    trained = train(config, hooks=after_step(8, lambda loop: replayed.append(loop.engine.dense_step.replays)))
     return trained["valid"], evaluate(config.out, config.data.valid), any(replayed)
 
 

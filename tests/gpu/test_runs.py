@@ -42,8 +42,8 @@ def configured(name, data, out, **changes):
 
 def train_unbroken_and_resumed(unbroken, stopped):
     train(unbroken)
-    with after_step(6, lambda _: os.kill(os.getpid(), signal.SIGTERM)), pytest.raises(Preempted):
-        train(stopped)
+    with pytest.raises(Preempted):
+        train(stopped, hooks=after_step(6, lambda _: os.kill(os.getpid(), signal.SIGTERM)))
     train(stopped)
 
 

@@ -11,8 +11,9 @@ from shardrec.models import catalog
 from shardrec.models.inputs import Inputs
 from shardrec.sharding.batch import id_order, look_up
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.build import fit_task, make_network, training_examples
 from shardrec.trainer.data.batches import collate
-from shardrec.trainer.train import fitted_task
+from shardrec.trainer.tasks.catalog import TASKS
 from tests.support.elsewhere import DEVICE, Elsewhere
 from tests.support.exports import events
 from tests.support.runs import make_config, write
@@ -47,18 +48,18 @@ def without_autocast(monkeypatch):
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
 
 
-def task_of(name, data, **changes):
+def fitted_for(name, data, **changes):
     changes |= {"tables__regularisation": 0.01} | STEADY.get(name, {})
     if name in ("youtube_dnn", *ITEM_MODELS):
-        return fitted_task(config_of(name, data, None, **changes), Ranks())
-    return fitted_task(make_config(data / "events.parquet", model__name=name, **changes), Ranks())
+        return fit_task(config_of(name, data, None, **changes), Ranks())
+    return fit_task(make_config(data / "events.parquet", model__name=name, **changes), Ranks())
 
 
-def batch_of(task, lookups, training):
-    rows = next(task.source().read([(0, 32)]))
-    if not training and task.config.model.name in ITEM_MODELS:
-        rows = task.item_inputs(np.arange(40))
-    elif sampler := task.sampler():
+def batch_of(fitted, lookups, training):
+    rows = next(training_examples(fitted).source.read([(0, 32)]))
+    if not training and fitted.config.model.name in ITEM_MODELS:
+        rows = TASKS[fitted.config.model.name].towers.item_inputs(fitted, np.arange(40))
+    elif sampler := training_examples(fitted).sampler:
         rows = sampler.apply(rows, np.random.default_rng(0))
     return collate(rows, [lookup.feature for lookup in id_order(lookups)])
 
@@ -85,12 +86,12 @@ def step(network, inputs, ids, device, waits):
 
 @pytest.mark.parametrize(("name", "changes"), [*((name, {}) for name in catalog.MODELS), *VARIANTS])
 def test_a_step_stays_on_the_device_and_gives_the_numbers_of_the_cpu(name, changes, data):
-    task = task_of(name, data, **changes)
-    network = task.network(training=True)
+    fitted = fitted_for(name, data, **changes)
+    network = make_network(fitted, training=True)
     lookups = network.model.lookups
     tables = {table.name: 0.1 * torch.randn(table.rows, table.stored_width) for table in network.model.tables}
     for training in (True, False):
-        batch = batch_of(task, lookups, training)
+        batch = batch_of(fitted, lookups, training)
         inputs = look_up(lookups, batch, lambda table, ids: tables[table][ids])
         here, there = (copy.deepcopy(network).train(training) for _ in range(2))
         expected, _ = step(here, inputs, batch.ids, "cpu", [])

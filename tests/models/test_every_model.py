@@ -7,7 +7,7 @@ import pytest
 
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
-from shardrec.trainer.build import load_run
+from shardrec.trainer.build import Run
 from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.jobs.scoring import evaluate, predict
 from shardrec.trainer.train import train
@@ -17,7 +17,7 @@ from tests.support.runs import make_config, write
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OWN_MODEL = "examples.own_model:GatedDeepFM"
-RANKING_MODELS = [name for name, entry in catalog.MODELS.items() if entry.family in ("ranking", "staged")]
+RANKING_MODELS = [name for name, entry in catalog.MODELS.items() if entry.family == "ranking"]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_the_regulariser_leaves_every_table_smaller(data, tmp_path):
         run = tmp_path / str(strength)
         changes = {"tables__regularisation": strength, "tables__backend": "plain", "train__batch_size": 32}
         train(make_config(data / "train.parquet", run, model__name="fm", **changes))
-        norms.append({name: weights.norm().item() for name, weights in load_run(run)[1].weights.items()})
+        norms.append({name: weights.norm().item() for name, weights in Run.load(run).engine.weights.items()})
     assert norms[0].keys() == {"user", "item", "price", "tags"}
     assert all(norms[1][table] < 0.7 * norms[0][table] for table in norms[0])
 

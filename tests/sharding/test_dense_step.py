@@ -10,11 +10,11 @@ from shardrec.models.sequence import dien
 from shardrec.sharding import step_buffers
 from shardrec.sharding.batch import id_order
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.build import training_examples
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.rows import Ragged
-from shardrec.trainer.train import fitted_task, training_engine
 from tests.support.exports import EVERY_KIND, OWN_MODEL, events
-from tests.support.runs import make_config, write
+from tests.support.runs import begun, make_config, write
 from tests.support.tastes import config_of, write_all
 
 
@@ -52,14 +52,13 @@ def cut_lists(rows, total):
 
 
 def after_steps(config, graphed):
-    task = fitted_task(config, Ranks())
-    engine = training_engine(task)
-    task.start(engine)
+    run = begun(config, Ranks())
+    engine = run.engine
     engine.network.graphed, engine.dense_optimizer.lr = graphed, 0.0
     engine.set_table_rate(0.01)
-    rows = next(task.source().read([(0, 330)]))
+    rows = next(training_examples(run.fitted).source.read([(0, 330)]))
     steps = [rows.slice(start, min(start + 32, len(rows))) for start in range(0, len(rows), 32)]
-    if sampler := task.sampler():
+    if sampler := training_examples(run.fitted).sampler:
         steps = [sampler.apply(step, np.random.default_rng(0)) for step in steps]
     else:
         steps[3:5] = cut_lists(steps[3], 0), cut_lists(steps[4], 1)

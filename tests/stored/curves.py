@@ -7,13 +7,10 @@ import json
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import pyarrow.compute as pc
 
-from shardrec.launch import api
-from shardrec.trainer.run.progress import Progress
-from tests.stored.stopped import examples
+from tests.stored.stopped import examples, recorded
 from tests.support.runs import make_config, write
 
 FILE = Path(__file__).with_name("curves.json")
@@ -64,9 +61,8 @@ def curve(family, folder):
         data__valid=write(folder / "valid.parquet", examples(100, 1)),
         **settings,
     )
-    with mock.patch.object(Progress, "add_loss", autospec=True, side_effect=Progress.add_loss) as add_loss:
-        metrics = api.train(config)
-    return {"losses": [call.args[2] for call in add_loss.call_args_list], "valid": metrics["valid"]}
+    metrics, _, losses = recorded(config)
+    return {"losses": losses, "valid": metrics["valid"]}
 
 
 if __name__ == "__main__":

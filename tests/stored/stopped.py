@@ -10,7 +10,6 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +17,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardrec.launch import api
+from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.jobs.retrieve import retrieve
-from shardrec.trainer.loop import Loop
+from shardrec.trainer.loop import Hooks
 from shardrec.trainer.run.preemption import Preempted
-from shardrec.trainer.run.progress import Progress
+from shardrec.trainer.train import train
 from tests.stored.make import HERE
 from tests.support.resuming import after_step
 from tests.support.runs import make_config
@@ -101,24 +101,19 @@ def families():
     )
 
 
-@contextlib.contextmanager
-def recording():
-    """Yields the numbers of the rows that training reads, and each step's loss."""
-    rows, losses = [], []
-    read, add_loss = Loop.read, Progress.add_loss
+def recorded(*config):
+    """Trains, and gives the metrics, the steps and their losses."""
+    steps, losses = [], []
 
-    def reading(loop):
-        with contextlib.closing(read(loop)) as coming:
-            for step in coming:
-                rows.append(step.rows["page"].astype(np.int64) * LINES + step.rows["line"])
-                yield step
+    def record(_, step, result):
+        steps.append(step)
+        losses.append(float(result.losses["loss"].total) / float(result.losses["loss"].weight))
 
-    def adding(progress, step, loss, *others):
-        losses.append(loss)
-        add_loss(progress, step, loss, *others)
+    return train(load_config(*config), hooks=Hooks(after_step=record)), steps, losses
 
-    with mock.patch.object(Loop, "read", reading), mock.patch.object(Progress, "add_loss", adding):
-        yield rows, losses
+
+def row_numbers(steps):
+    return [step.rows["page"].astype(np.int64) * LINES + step.rows["line"] for step in steps]
 
 
 def digest(rows):
@@ -146,24 +141,17 @@ def store(family, table, group, stop, features, settings):
     config = make_config(
         f"{HERE}/train.parquet", f"{HERE}/run", features=features, checkpoint__every_steps=stop, **usual | settings
     )
-    with (
-        recording() as (before, _),
-        after_step(stop, lambda loop: setattr(loop.preemption, "requested", True)),
-        pytest.raises(Preempted),
-    ):
-        api.train(config)
+    with pytest.raises(Preempted):
+        train(config, hooks=after_step(stop, lambda loop: setattr(loop.preemption, "requested", True)))
     shutil.rmtree("run/tensorboard")  # These two describe the machine.
     Path("run/plan.txt").unlink()
     expected = {"scores": scores(family)}
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(shutil.copytree(".", f"{scratch}/copy")):
-        with recording() as (after, losses):
-            api.train("run/config.yaml")
+        _, after, losses = recorded("run/config.yaml")
         shutil.rmtree("run")
-        with recording() as (unbroken, _):
-            api.train(config)
-    whole = np.concatenate(before[:stop] + after)
-    assert len(np.unique(whole)) == len(whole) and digest([whole]) == digest(unbroken)
-    expected |= {"rows": digest(after), "losses": losses}
+        unbroken = row_numbers(recorded(config)[1])
+    assert digest(row_numbers(after)) == digest(unbroken[stop:])
+    expected |= {"rows": digest(row_numbers(after)), "losses": losses}
     Path("expected.json").write_text(json.dumps(expected) + "\n")
 
 

@@ -14,10 +14,11 @@ from shardrec.models.model import Model
 from shardrec.models.options import MLPOptions
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.plain.engine import PlainEngine
-from shardrec.trainer.build import open_run
+from shardrec.trainer.build import make_network
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run.checkpoint_migration import migrate_dense, parameter_order
 from shardrec.trainer.run.checkpoints import Checkpoints
+from shardrec.trainer.run.saved import SavedRun
 from tests.support.resuming import latest
 
 STORED = Path(__file__).parent
@@ -68,12 +69,12 @@ def din(tmp_path, monkeypatch):
 
 
 def restored(rearranged=False):
-    task, checkpoint = open_run("run", Ranks())
-    network = task.network(training=False)
+    saved = SavedRun.open("run", Ranks())
+    network = make_network(saved.fitted, training=False)
     if rearranged:
         network.model._modules = dict(reversed(network.model._modules.items()))
-    engine = PlainEngine(network, task.config.tables, Ranks(), training=False)
-    checkpoint.restore(engine)
+    engine = PlainEngine(network, saved.fitted.config.tables, Ranks(), training=False)
+    saved.checkpoint.restore(engine)
     return engine
 
 

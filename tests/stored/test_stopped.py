@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shardrec.launch import api
 from shardrec.trainer.data import reader
-from tests.stored.stopped import digest, recording, scores
+from tests.stored.stopped import digest, recorded, row_numbers, scores
 from tests.support.resuming import latest
 
 RUNS = sorted(file.parent for file in Path(__file__).parent.glob("stopped-*/*/expected.json"))
@@ -26,9 +25,8 @@ def test_it_gives_the_stored_scores(stored):
 
 
 def test_it_finishes_its_epoch_with_each_row_once_and_the_stored_losses(stored):
-    with recording() as (rows, losses):
-        api.train("run/config.yaml")
-    assert digest(rows) == stored["rows"]
+    _, steps, losses = recorded("run/config.yaml")
+    assert digest(row_numbers(steps)) == stored["rows"]
     np.testing.assert_allclose(losses, stored["losses"], rtol=0.02)
 
 
@@ -37,10 +35,9 @@ def test_other_shuffle_parameters_wait_for_the_next_epoch(stored, monkeypatch):
     changed = {"lanes": 3, "window_rows": 100_000, "window_values": 1 << 23}
     for name, value in changed.items():
         monkeypatch.setattr(reader, name.upper(), value)
-    begun = latest("run").progress
-    with recording() as (rows, _):
-        api.train("run/config.yaml", f"train.max_steps={begun['step'] + 2}")
-        assert latest("run").progress["shuffle"] == begun["shuffle"] != changed
-        api.train("run/config.yaml", "train.epochs=2", "train.max_steps=")
-    assert digest(rows[: len(stored["losses"])]) == stored["rows"]
-    assert latest("run").progress["shuffle"] == changed
+    begun = latest("run").progress["stream"]
+    _, steps, _ = recorded("run/config.yaml", f"train.max_steps={begun['step'] + 2}")
+    assert latest("run").progress["stream"]["shuffle"] == begun["shuffle"] != changed
+    steps += recorded("run/config.yaml", "train.epochs=2", "train.max_steps=")[1]
+    assert digest(row_numbers(steps[: len(stored["losses"])])) == stored["rows"]
+    assert latest("run").progress["stream"]["shuffle"] == changed

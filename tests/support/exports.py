@@ -12,8 +12,9 @@ from shardrec.models.retrieval.catalog import MODELS as RETRIEVAL_MODELS
 from shardrec.sharding.batch import id_order
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.plain.engine import PlainEngine
-from shardrec.trainer.build import open_run
+from shardrec.trainer.build import make_network
 from shardrec.trainer.data.batches import collate
+from shardrec.trainer.run.saved import SavedRun
 from shardrec.trainer.train import train
 from tests.support.runs import make_config, write
 
@@ -113,12 +114,14 @@ def trained(folder, model="deepfm", features=EVERY_KIND, **changes):
 
 def trainers_scores(run, tables):
     """What the trainer's own validation computes for each table: the plain back end, and no fused layer."""
-    task, checkpoint = open_run(run, Ranks())
-    engine = PlainEngine(task.network(training=False), task.config.tables, Ranks(), training=False)
-    checkpoint.restore(engine)
+    saved = SavedRun.open(run, Ranks())
+    engine = PlainEngine(
+        make_network(saved.fitted, training=False), saved.fitted.config.tables, Ranks(), training=False
+    )
+    saved.checkpoint.restore(engine)
     order = [lookup.feature for lookup in id_order(engine.network.model.lookups)]
-    batches = [collate(task.features.encode(table.combine_chunks().to_batches()[0]), order) for table in tables]
-    return [task.objective().score(result.predictions).numpy() for result in engine.infer(iter(batches))]
+    batches = [collate(saved.fitted.features.encode(table.combine_chunks().to_batches()[0]), order) for table in tables]
+    return [engine.network.objective.score(result.predictions).numpy() for result in engine.infer(iter(batches))]
 
 
 def requests():

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.train import fitted_task
+from shardrec.trainer.build import fit_task
 from tests.support.runs import make_config, write
 
 
@@ -21,7 +21,7 @@ def fitted(folder, table, valid=None, **changes):
     """The features that training on `table` would use."""
     if valid is not None:
         changes["data__valid"] = write(folder / "valid.parquet", valid)
-    return fitted_task(make_config(write(folder / "train.parquet", table), **changes), Ranks()).features
+    return fit_task(make_config(write(folder / "train.parquet", table), **changes), Ranks()).features
 
 
 def encoded(features, table):

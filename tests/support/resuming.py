@@ -3,8 +3,6 @@
 import os
 import signal
 import time
-from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
@@ -12,22 +10,14 @@ import torch
 from shardrec.sharding import slices
 from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.trainer.io.storage import Location
-from shardrec.trainer.loop import Loop
+from shardrec.trainer.loop import Hooks
 from shardrec.trainer.run.checkpoints import Checkpoints
 from shardrec.trainer.train import train
 
 
-@contextmanager
 def after_step(step, action):
-    record = Loop.record
-
-    def recording(loop, losses):
-        record(loop, losses)
-        if loop.progress.step == step:
-            action(loop)
-
-    with mock.patch.object(Loop, "record", recording):
-        yield
+    """Hooks that call `action` with the loop."""
+    return Hooks(after_step=lambda loop, *_: loop.progress.step == step and action(loop))
 
 
 def train_and_die(config, step):
@@ -38,8 +28,7 @@ def train_and_die(config, step):
         if join().leader:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with after_step(step, die):
-        train(config)
+    train(config, hooks=after_step(step, die))
 
 
 def latest(run):

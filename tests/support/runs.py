@@ -3,13 +3,18 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardrec.trainer.build import Run, fit_task, training_engine
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.schema import Config
+from shardrec.trainer.run.warm_start import set_first_weights
+from shardrec.trainer.tasks.catalog import TASKS
 
 
 def program(name):
@@ -31,6 +36,21 @@ def make_config(train, /, out=None, **changes):
     base = {"data.train": str(train), "out": out and str(out), "train.precision": "fp32", "train.epochs": 1}
     named = {key.replace("__", "."): str(v) if isinstance(v, Path) else v for key, v in changes.items()}
     return override(Config(), base | named)
+
+
+def begun(config, ranks):
+    """A new run with its first weights, and no folder."""
+    fitted = fit_task(config, ranks)
+    engine = training_engine(fitted)
+    set_first_weights(fitted, engine)
+    return Run(fitted, engine)
+
+
+def counted_fits(monkeypatch):
+    """Gains an entry whenever a ranking task is fitted."""
+    fit = mock.Mock(side_effect=TASKS["ranking"].fit)
+    monkeypatch.setitem(TASKS, "ranking", replace(TASKS["ranking"], fit=fit))
+    return fit.call_args_list
 
 
 def shardrec(*words, **options):

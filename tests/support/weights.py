@@ -5,7 +5,7 @@ import torch
 
 from shardrec.sharding import slices
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.run.earlier_run import EarlierRun
+from shardrec.trainer.run.saved import SavedRun
 from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config
@@ -15,7 +15,7 @@ STILL = {"train__lr": 1e-30, "tables__lr": 1e-30, "train__max_steps": 1}
 
 
 def open_run(run):
-    return EarlierRun.open(str(run), Ranks())
+    return SavedRun.open(run, Ranks())
 
 
 def stored_table(run, table, part="weight"):

@@ -193,8 +193,8 @@ def resume_on_s3(config, local):
                 locks.Lease(Location.of(config.out)).__enter__()
 
     leases = Location.of(config.out) / ".lease"
-    with mock.patch.object(locks, "LEASE_SECONDS", 12), after_step(8, second_job):
-        metrics = train(config)
+    with mock.patch.object(locks, "LEASE_SECONDS", 12):
+        metrics = train(config, hooks=after_step(8, second_job))
     train(local)
     assert evaluate(config.out, config.data.valid) == pytest.approx(metrics["valid"])
     if join().leader:

@@ -13,7 +13,7 @@ from shardrec.sharding import slices
 from shardrec.sharding.distributed.ranks import join
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.io.storage import Location
-from shardrec.trainer.loop import Loop
+from shardrec.trainer.loop import Hooks
 from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks, start_ranks
 from tests.support.resuming import assert_same_state, latest, state, wait_for
@@ -32,8 +32,7 @@ def train_until_killed(config, victim, calm, moment, count, delay):
     def due():
         return armed.is_set() and next(calls) == count and join().rank == victim
 
-    def recording(loop, losses):
-        record(loop, losses)
+    def stepped(loop, *_):
         if next(steps) == calm:
             loop.checkpoints.wait()
             armed.set()
@@ -47,14 +46,13 @@ def train_until_killed(config, victim, calm, moment, count, delay):
 
     steps, calls, armed = itertools.count(1), itertools.count(1), threading.Event()
     name = "delete" if moment == "delete" else "write_pieces"
-    record, touch = Loop.record, getattr(Location, name)
+    touch = getattr(Location, name)
     with (
-        mock.patch.object(Loop, "record", recording),
         mock.patch.object(Location, name, touching),
         mock.patch.object(slices, "SLICE_BYTES", 2048),
         mock.patch.object(slices, "FILE_BYTES", 4096),
     ):
-        train(config)
+        train(config, hooks=Hooks(after_step=stepped))
 
 
 def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(clicks, tmp_path):

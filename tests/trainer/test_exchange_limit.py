@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +14,12 @@ from shardrec.models.errors import UserError
 from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.planner import exchanges
-from shardrec.trainer.build import load_run
+from shardrec.trainer.build import Run, fit_task, inference_rows, make_network
 from shardrec.trainer.config.loading import load_config
-from shardrec.trainer.planning import _task_without_data, plan
-from shardrec.trainer.train import fitted_task, train
+from shardrec.trainer.data.datasets import Datasets
+from shardrec.trainer.planning import _without_data, plan
+from shardrec.trainer.tasks.inference import row_length
+from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
 
 H100S = Cluster.described("8x8", "h100")
@@ -62,9 +65,8 @@ def test_din_on_64_ranks_keeps_training_and_evaluation_within_the_limit(batch, c
     found = plan(config, H100S)
     assert placements(found)["item"] == "row_wise" and busiest(found, batch) < 2**31
 
-    task = _task_without_data(config)
-    task.ranks = GPU_RANK
-    rows = task.inference_rows(task.network(training=False).model.lookups)
+    fitted = replace(_without_data(config), data=Datasets(GPU_RANK))
+    rows = inference_rows(fitted, fitted.model().lookups)
     assert rows >= 128 and busiest(found, 64 * rows, hot=True) < 2**31 < busiest(found, 64 * 16_384, hot=True)
 
 
@@ -131,20 +133,20 @@ def lists(folder, length):
 def test_the_network_knows_each_list_that_is_cut(tmp_path):
     words = ["features.seen={type: ids, max_length: 7}", "features.past={type: history, column: seen}"]
     words += ["features.a={type: cross, of: [seen, past, user]}", "features.b={type: cross, of: [tags, user]}"]
-    task = fitted_task(load_config(*lists(tmp_path, 30), *words), Ranks())
-    network = task.network(training=True)
+    fitted = fit_task(load_config(*lists(tmp_path, 30), *words), Ranks())
+    network = make_network(fitted, training=True)
     assert network.longest == {"user": 1, "seen": 7, "past": 100, "a": 700}
-    assert [task.inference_length(read) for read in network.model.lookups if read.feature == "tags"] == [30]
+    assert [row_length(fitted, read) for read in network.model.lookups if read.feature == "tags"] == [30]
 
 
 def train_and_evaluate(config):
     exchanges.LIMIT, exchanges._SERVED_VALUES = 80_000, 20_000
     trained = train(config)["test"]
-    task, engine = load_run(config.out)
-    assert task.evaluate(engine, config.data.test) == pytest.approx(trained, abs=1e-4)
+    run = Run.load(config.out)
+    assert run.evaluate(config.data.test) == pytest.approx(trained, abs=1e-4)
     exchanges._SERVED_VALUES = 2**29
     with pytest.raises(UserError, match="the limit is 80,000"):
-        task.evaluate(engine, config.data.test)
+        run.evaluate(config.data.test)
     return trained["rows"]
 
 

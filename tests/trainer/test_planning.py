@@ -23,9 +23,10 @@ from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.sharded.tables import Tables
 from shardrec.sharding.sharders import fuse_optimizer, sharders
 from shardrec.trainer import planning
+from shardrec.trainer.build import fit_task, training_engine
 from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.planning import plan
-from shardrec.trainer.train import fitted_task, train, training_engine
+from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config
 
@@ -198,7 +199,7 @@ def test_what_cannot_work_is_refused(words, options, message):
 
 
 def trainings_plan(config):
-    return training_engine(fitted_task(config, join())).plan.as_json()["tables"]
+    return training_engine(fit_task(config, join())).plan.as_json()["tables"]
 
 
 def test_training_follows_the_plan_that_was_shown(clicks):

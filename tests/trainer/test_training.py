@@ -1,5 +1,6 @@
 import json
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -13,12 +14,13 @@ from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.plain.engine import PlainEngine
 from shardrec.sharding.shards import WEIGHTS
 from shardrec.trainer.config.schema import TrainConfig
+from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.jobs import debug
 from shardrec.trainer.jobs.scoring import evaluate, predict
-from shardrec.trainer.run.progress import rate_factor
-from shardrec.trainer.train import fitted_task, train, training_engine
+from shardrec.trainer.run.schedule import rate_factor
+from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
-from tests.support.runs import make_config, write
+from tests.support.runs import begun, make_config, write
 
 
 @pytest.fixture
@@ -91,16 +93,16 @@ def test_the_seed_decides_the_result(clicks, tmp_path):
 def test_evaluation_changes_nothing_even_when_cut_short(tmp_path):
     seen = write(tmp_path / "train.parquet", {"id": np.arange(100) % 5, "label": np.arange(100) % 2})
     new = write(tmp_path / "valid.parquet", {"id": np.arange(9000) % 9, "label": np.arange(9000) % 2})
-    task = fitted_task(make_config(seen, features={"id": {"type": "id", "encoding": "direct", "rows": 9}}), join())
-    engine = training_engine(task)
-    task.start(engine)
+    run = begun(make_config(seen, features={"id": {"type": "id", "encoding": "direct", "rows": 9}}), join())
+    engine = run.engine
     engine.set_table_rate(1.0)
 
     def state():
         return [tensor.clone() for tensor in (*(s.tensor for s in engine.shards()), *engine.dense_state().values())]
 
     before = state()
-    assert task.evaluate(engine, [new], most_steps=2)["rows"] < task.evaluate(engine, [new])["rows"] == 9000
+    cut_short = run.task.evaluator(run.fitted).evaluate(replace(run.inference(), most_steps=2), Dataset([new]))
+    assert cut_short["rows"] < run.evaluate([new])["rows"] == 9000
     assert all(map(torch.equal, before, state()))
     assert not next(shard for shard in engine.shards() if shard.part == WEIGHTS).tensor[UNSEEN_ROW].any()
 

@@ -15,21 +15,19 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from shardrec.models.heads import Loss
 from shardrec.sharding.batch import Batch, look_up
 from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.sharded.fbgemm import fbgemm_fault, require_fbgemm
 from shardrec.trainer.bench import phases
+from shardrec.trainer.build import Run, fit_task, training_engine, training_examples
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.resolving import with_absolute_paths
 from shardrec.trainer.config.schema import Config
-from shardrec.trainer.data.batches import steps as read_steps
-from shardrec.trainer.data.partition import EpochPartition
-from shardrec.trainer.loop import Loop
+from shardrec.trainer.loop import Hooks, Loop
 from shardrec.trainer.run import hardware
 from shardrec.trainer.run.monitor import Monitor
 from shardrec.trainer.run.progress import Progress
-from shardrec.trainer.train import fitted_task, training_engine
+from shardrec.trainer.run.warm_start import set_first_weights
 
 if TYPE_CHECKING:
     from shardrec.trainer.bench.stock import MakeStock
@@ -40,16 +38,6 @@ WARMUP_STEPS = 5
 PROFILED_STEPS = 5
 
 
-class _TimedLoop(Loop):
-    """The real loop, noting when each step ends."""
-
-    ends: list[float]
-
-    def record(self, losses: dict[str, Loss]) -> None:
-        super().record(losses)
-        self.ends.append(time.perf_counter())
-
-
 class Bench:
     """A model that is ready to train, and the ways to run it. Each starts cold, with nothing read ahead."""
 
@@ -58,29 +46,27 @@ class Bench:
         self.threads = hardware.use_cores(self.ranks, config.train.threads)
         with suppress(OSError):  # Has Linux forget the peak memory of a sweep's earlier runs.
             Path("/proc/self/clear_refs").write_text("5")
-        self.task = fitted_task(with_absolute_paths(config), self.ranks)
-        self.engine = training_engine(self.task)
-        self.task.start(self.engine)
-        self.config = override(
-            self.task.resolved, {"data.valid": [], "train.validate_every": None, "train.epochs": 10**9}
-        )
+        self.fitted = fit_task(with_absolute_paths(config), self.ranks)
+        self.engine = training_engine(self.fitted)
+        set_first_weights(self.fitted, self.engine)
+        endless: dict[str, Any] = {"data.valid": [], "train.validate_every": None, "train.epochs": 10**9}
+        self.config = override(self.fitted.resolved, endless)
         self.batch_size = self.config.train.batch_size
 
-    def loop(self, steps: int) -> _TimedLoop:
-        self.task.config = override(self.config, {"train.max_steps": steps})
-        loop = _TimedLoop(self.task, self.engine, Progress(), None, Monitor(None, steps))
-        loop.ends = [time.perf_counter()]
-        loop.run()
-        return loop
+    def loop(self, steps: int) -> tuple[Progress, list[float]]:
+        """Runs the real loop, and notes when it begins and when each step ends."""
+        run = Run(replace(self.fitted, config=override(self.config, {"train.max_steps": steps})), self.engine)
+        loop = Loop(run, Monitor(None, steps), hooks=Hooks(after_step=lambda *_: times.append(time.perf_counter())))
+        times = [time.perf_counter()]
+        loop.train()
+        return run.progress, times
 
     def read(self, steps: int, keep: bool = False) -> tuple[int, list[Batch]]:
         """Reads up to an epoch, and returns how many rows that was on all ranks."""
-        source = self.task.source()
-        partition = EpochPartition([(0, source.rows)], self.batch_size, self.ranks.size)
-        network, sampler = self.engine.network, self.task.sampler()
-        with closing(read_steps(source, partition, network, self.ranks, shuffle=(0, 0), sampler=sampler)) as coming:
-            batches = [step.batch for step in islice(coming, steps) if keep]
-        return min(source.rows, steps * self.batch_size), batches
+        stream = Run(self.fitted, self.engine).stream()
+        with closing(iter(stream)) as coming:
+            batches = [step.batch for step in islice(coming, min(steps, stream.steps_per_epoch)) if keep]
+        return min(training_examples(self.fitted).source.rows, steps * self.batch_size), batches
 
     def dense(self) -> Callable[[int], None]:
         """A function that takes that many steps of the dense module and its optimizer, on made-up table rows."""
@@ -161,18 +147,18 @@ def measure(
         return report | {"examples_per_second": rate} | _peak_memory(bench)
 
     report["warmup_seconds"], _ = bench.timed(lambda: bench.loop(WARMUP_STEPS))
-    seconds, loop = bench.timed(lambda: bench.loop(steps))
-    percentiles = np.percentile(np.diff(loop.ends) * 1000, [50, 90, 99]).tolist()
+    seconds, (progress, times) = bench.timed(lambda: bench.loop(steps))
+    percentiles = np.percentile(np.diff(times) * 1000, [50, 90, 99]).tolist()
     report |= {
         "steps": steps,
-        "examples_per_second": loop.progress.examples / seconds,
+        "examples_per_second": progress.examples / seconds,
         "step_ms": dict(zip(("p50", "p90", "p99"), percentiles)),
         **_peak_memory(bench),
     }
     if stock and not fbgemm_fault():  # Before the profiler, which slows every later launch on a GPU.
         report["stock_examples_per_second"], _ = _rate(bench, bench.stock(), steps)
         report["ratio_to_stock"] = report["examples_per_second"] / report["stock_examples_per_second"]
-    reading = loop.progress.waiting / loop.progress.seconds
+    reading = progress.waiting / progress.seconds
     report["split"] = {"reading": reading} | {k: share * (1 - reading) for k, share in _split(bench, trace).items()}
     return report
 

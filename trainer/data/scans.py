@@ -13,7 +13,9 @@ SAMPLE_ROWS = 200_000
 
 
 def own_span(rows: int, ranks: Ranks) -> tuple[int, int]:
-    return rows * ranks.rank // ranks.size, rows * (ranks.rank + 1) // ranks.size
+    """This rank's part of the rows, as an `EpochPartition` with equal batches gives it."""
+    start, stop = (rank * (rows // ranks.size) + min(rank, rows % ranks.size) for rank in (ranks.rank, ranks.rank + 1))
+    return start, stop
 
 
 def own_rows(source: Source, ranks: Ranks) -> Iterator[Rows]:

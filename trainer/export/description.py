@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from shardrec.models import catalog
+from shardrec.models.errors import UserError
 from shardrec.models.inputs import Schema
 from shardrec.models.model import Model
 from shardrec.models.objectives import Objective
@@ -48,3 +49,15 @@ class Description(BaseModel):
         """The model, not yet with its trained weights."""
         with torch.random.fork_rng(devices=[]):  # The caller's random numbers are not ours to use up.
             return catalog.build(self.inputs, catalog.stored_options(self.model)).eval()
+
+
+def load_weights(model: Model, weights: dict[str, Tensor], origin: object) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise changed_code(origin, error) from error
+
+
+def changed_code(origin: object, error: Exception) -> UserError:
+    fault = " ".join(str(error).split())[:300]
+    return UserError(f"{origin}: the model's code has changed since it was trained: {fault}")

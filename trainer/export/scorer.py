@@ -20,7 +20,7 @@ from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.prefetch import prefetch
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.export import folder
-from shardrec.trainer.export.description import Description
+from shardrec.trainer.export.description import Description, changed_code, load_weights
 from shardrec.trainer.export.fusion import fuse
 from shardrec.trainer.export.requests import Request, read_request, with_keys
 from shardrec.trainer.export.tables import MappedTables
@@ -61,7 +61,7 @@ class Scorer:
         self._gather = self.tables.side_by_side([each.table.name for each in self.model.lookups]) if simple else None
         self._id_columns = _columns_of_ids(self.features)
         self._checked = False
-        self._run(blank_rows(self.features))  # Builds the vocabularies' indexes now, and not in the first request.
+        self._run(self.features.blank())  # Builds the vocabularies' indexes now, and not in the first request.
 
     def score(self, data: Request, shared: Mapping[str, Any] | None = None) -> np.ndarray:
         """A float32 for each row: a probability, or a rating under squared error.
@@ -109,11 +109,6 @@ class Scorer:
         return inputs_of(self.model.lookups, {}, batch.lengths, batch.dense, pooled)
 
 
-def blank_rows(features: Features, count: int = 1) -> Rows:
-    """Rows in which every value is missing."""
-    return features.encode(pa.record_batch({column: pa.nulls(count) for column in features.columns()}))
-
-
 def _columns_of_ids(features: Features) -> set[str]:
     """The columns of which nothing is used but each id's key. An error in a direct table shows the id itself."""
     keyed = {
@@ -129,8 +124,7 @@ def _load_model(local: Location, place: Location) -> tuple[Description, Model]:
     try:
         description = Description.model_validate_json((local / folder.DESCRIPTION).read())
         model = description.build()
-        model.load_state_dict(safetensors.torch.load((local / folder.DENSE).read()))
     except (ValueError, RuntimeError) as error:
-        fault = " ".join(str(error).split())[:300]
-        raise UserError(f"{place}: the model's code has changed since it was exported: {fault}") from error
+        raise changed_code(place, error) from error
+    load_weights(model, safetensors.torch.load((local / folder.DENSE).read()), place)
     return description, model

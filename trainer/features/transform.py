@@ -97,6 +97,10 @@ class Features:
     def zero_collision(self) -> set[str]:
         return {table for table, space in self.spaces.items() if space.encoding == "zero_collision"}
 
+    def blank(self) -> Rows:
+        """A row in which every value is missing."""
+        return self.encode(pa.record_batch({column: pa.nulls(1) for column in self.columns()}))
+
     def schema(self, regularised: bool = False) -> Schema:
         owners = table_owners(self.specs)
         ids = []

@@ -11,17 +11,18 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import MISSING_ROW, UNSEEN_ROW, Table
 from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.plain.engine import PlainEngine
+from shardrec.trainer.build import Run, make_network, total_steps, training_examples
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.resolving import with_absolute_paths
 from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.rows import Rows, values_of
-from shardrec.trainer.loop import Loop, total_steps
+from shardrec.trainer.loop import Loop
 from shardrec.trainer.run import hardware
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.run.memory import free_memory
 from shardrec.trainer.run.monitor import Monitor
-from shardrec.trainer.run.progress import Progress
-from shardrec.trainer.train import conclude, open_task
+from shardrec.trainer.run.warm_start import set_first_weights
+from shardrec.trainer.train import conclude, prepare_folder
 
 STEPS = 20
 _MOST_TABLE_BYTES = 1 << 30
@@ -39,23 +40,23 @@ def debug(config: Config) -> dict[str, Any]:
     changes = {"out": tempfile.mkdtemp(prefix="shardrec-debug-"), "train.max_steps": config.train.max_steps or STEPS}
     config = with_absolute_paths(override(config, changes))
     folder = RunFolder(config.out or "")
-    task = open_task(config, folder, ranks, resuming=False)
-    network = task.network(training=True)
+    fitted = prepare_folder(config, folder, ranks, resuming=False)
+    network = make_network(fitted, training=True)
     most_rows = _most_rows(network.model.tables, ranks.device)
     engine = PlainEngine(network, config.tables, ranks, most_rows=most_rows, gradients=True)
     log.info(engine.describe())
-    task.start(engine)
+    set_first_weights(fitted, engine)
 
-    source = task.source()
-    first = next(source.read([(0, min(source.rows, task.resolved.train.batch_size))], (config.train.seed, 0)))
+    source = training_examples(fitted).source
+    first = next(source.read([(0, min(source.rows, fitted.resolved.train.batch_size))], (config.train.seed, 0)))
     log.info(f"{network.model}\n{summarise(first)}")
-    progress = Progress()
+    run = Run(fitted, engine, debug=True)
     with (
-        closing(Monitor(folder.events, total_steps(task), bar=False)) as monitor,
+        closing(Monitor(folder.events, total_steps(fitted), bar=False)) as monitor,
         torch.autograd.set_detect_anomaly(True),
     ):
-        Loop(task, engine, progress, None, monitor, debug=True).run()
-    return conclude(task, engine, progress, folder, most_steps=10)
+        Loop(run, monitor).train()
+    return conclude(run, folder)
 
 
 def summarise(rows: Rows) -> str:

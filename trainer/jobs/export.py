@@ -7,13 +7,15 @@ import safetensors.torch
 
 from shardrec.models.errors import UserError, import_extra
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.build import open_run, restore_model
+from shardrec.trainer.build import require_family
 from shardrec.trainer.export import folder
-from shardrec.trainer.export.description import Description, Link
+from shardrec.trainer.export.description import Description, Link, load_weights
 from shardrec.trainer.export.tables import stored_bytes, write_tables
 from shardrec.trainer.features.coverage import used_rows
 from shardrec.trainer.features.store import save_features
 from shardrec.trainer.io.storage import Location
+from shardrec.trainer.run.saved import SavedRun
+from shardrec.trainer.tasks.catalog import task_of
 
 
 def export(run: str | os.PathLike[str], out: str | os.PathLike[str], int8: bool = False, onnx: bool = False) -> int:
@@ -26,21 +28,25 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], int8: bool 
     if onnx:
         for module in ("onnx", "onnxscript", "onnxruntime"):
             import_extra(module, "onnx")
-    task, checkpoint = open_run(run, Ranks(), retrieval_advice="`shardrec vectors` writes its vectors for serving.")
-    for name in sorted(task.features.zero_collision()):
+    saved = SavedRun.open(run, Ranks())
+    require_family(saved, ranking_only="`shardrec vectors` writes its vectors for serving.")
+    fitted, checkpoint = saved.fitted, saved.checkpoint
+    if tables := sorted(fitted.features.zero_collision()):
         raise UserError(
-            f'table "{name}" uses zero-collision hashing, whose map of ids needs TorchRec, so it cannot be exported. '
-            "Score with `shardrec predict RUN`, or train with a vocabulary or hashing."
+            f'table "{tables[0]}" uses zero-collision hashing, whose map of ids needs TorchRec, so it cannot be '
+            "exported. Score with `shardrec predict RUN`, or train with a vocabulary or hashing."
         )
+    objective = task_of(fitted.config).objective(fitted)
+    objective.shift = checkpoint.shift
     description = Description(
-        model=task.config.model.model_dump(mode="json"),
-        inputs=task.schema(),
-        link=Link.of(task.objective()),
+        model=fitted.config.model.model_dump(mode="json"),
+        inputs=fitted.schema(),
+        link=Link.of(objective),
         step=checkpoint.progress["step"],
         valid=checkpoint.progress["best"],
     )
     model = description.build()
-    restore_model(model, checkpoint)
+    load_weights(model, checkpoint.model_state(), checkpoint.folder)
     if int8 and not model.tables:
         raise UserError("--int8 has no effect: the model has no tables.")
     with folder.publishing(place) as draft:
@@ -50,10 +56,10 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], int8: bool 
         # A copy of each, because safetensors refuses the shared storage of tied weights.
         dense = {name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()}
         (draft / folder.DENSE).write_bytes(safetensors.torch.save(dense))
-        save_features(replace(task.features, counts=used_rows(task.features)), Location.of(draft / folder.FEATURES))
+        save_features(replace(fitted.features, counts=used_rows(fitted.features)), Location.of(draft / folder.FEATURES))
         write_tables(checkpoint, model.tables, draft / folder.TABLES, int8)
         if onnx:
             from shardrec.trainer.export.onnx_form import write_onnx
 
-            write_onnx(model, description, task.features, draft)
+            write_onnx(model, description, fitted.features, draft)
         return sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())

@@ -10,19 +10,15 @@ import pyarrow as pa
 from shardrec.models.errors import UserError, import_extra
 from shardrec.models.inputs import RESERVED_ROWS
 from shardrec.models.retrieval.catalog import MAX_TOP
-from shardrec.sharding.distributed.ranks import Ranks, join
-from shardrec.sharding.engine import Engine
-from shardrec.trainer.build import load_run
+from shardrec.sharding.distributed.ranks import join
+from shardrec.trainer.build import Run
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.frames import Path, addresses
 from shardrec.trainer.data.kept import KEPT
 from shardrec.trainer.data.rows import offsets_of
 from shardrec.trainer.data.writer import require_unused, write_parts
-from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.sampling.lists import no_lists
 from shardrec.trainer.search.index import Index
-from shardrec.trainer.tasks.retrieval import RetrievalTask
-from shardrec.trainer.tasks.task import make_task
 
 ITEMS, SCORES = "items", "scores"
 RECALL = 0.95
@@ -42,15 +38,6 @@ class Retrieved:
     recall: float | None = None
     """The share of the exact lists' items that the index found, over `checked` queries."""
     checked: int = 0
-
-
-def load_retrieval_run(run: Path, ranks: Ranks, advice: str) -> tuple[RetrievalTask, Engine]:
-    config = ranks.from_leader(RunFolder(run).config)
-    if not isinstance(make_task(config, ranks), RetrievalTask):
-        raise UserError(f"{RunFolder(run).root}: {config.model.name} is a ranking model. {advice}")
-    task, engine = load_run(run)
-    assert isinstance(task, RetrievalTask)
-    return task, engine
 
 
 def retrieve(
@@ -75,20 +62,17 @@ def retrieve(
     require_unused(out, ranks)
     data = Dataset(addresses(queries), ranks)
     data.require([*keep, *filter(None, [like])])
-    task, engine = load_retrieval_run(run, ranks, "`shardrec predict` scores its rows.")
-    small = task.space.size <= EXACT_ITEMS or data.rows <= EXACT_QUERIES
+    retriever = Run.load(run, retrieval_only="`shardrec predict` scores its rows.").retriever()
+    small = retriever.space.size <= EXACT_ITEMS or data.rows <= EXACT_QUERIES
     # The index would take the search from a GPU to the CPU.
     exact = search == "exact" or (search == "auto" and (small or ranks.device.type == "cuda"))
     if not exact:
         import_extra("faiss", "retrieval")
-    ids, kept = task.space.ids(), [(name, data.common_type(name)) for name in keep]
+    ids, kept = retriever.space.ids(), [(name, data.common_type(name)) for name in keep]
     schema = pa.schema([*kept, (ITEMS, pa.list_(ids.type)), (SCORES, pa.list_(pa.float32()))])
 
-    catalogue = task.catalogue(engine)
-    if like:
-        asked = task.queries_like(catalogue, data, like, keep)
-    else:
-        asked = task.queries(engine, lambda: catalogue, data, keep)
+    catalogue = retriever.catalogue
+    asked = retriever.queries_like(data, like, keep) if like else retriever.queries(data, keep)
     index = None if exact else Index(catalogue, recall or RECALL, data.rows)
     unanswered = []
 

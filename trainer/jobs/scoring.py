@@ -10,7 +10,7 @@ from shardrec.models.errors import UserError
 from shardrec.models.model import Model
 from shardrec.sharding.batch import id_order, look_up
 from shardrec.sharding.distributed.ranks import Ranks, join
-from shardrec.trainer.build import load_run
+from shardrec.trainer.build import Run
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.frames import Path, addresses
@@ -21,10 +21,10 @@ from shardrec.trainer.data.reader import ParquetSource, Source
 from shardrec.trainer.data.rows import Rows, cut, offsets_of
 from shardrec.trainer.data.writer import require_unused, write_parts
 from shardrec.trainer.export.folder import MANIFEST, is_export
-from shardrec.trainer.export.scorer import MODEL_ROWS, Scored, Scorer, blank_rows
+from shardrec.trainer.export.scorer import MODEL_ROWS, Scored, Scorer
 from shardrec.trainer.features.coverage import report_unknown, sample_for
 from shardrec.trainer.features.transform import Features
-from shardrec.trainer.metrics.pointwise import Metrics
+from shardrec.trainer.metrics.metric import Metrics
 from shardrec.trainer.run import hardware
 from shardrec.trainer.run.folder import RunFolder
 
@@ -36,9 +36,9 @@ Predictor = tuple[Features, Model, Callable[[Source], Iterator[Scored]]]
 
 
 def evaluate(run: Path, data: Path | Sequence[Path]) -> Metrics:
-    task, engine = load_run(run)
-    metrics = task.evaluate(engine, addresses(data))
-    _report_unknown(task.features, task.dataset(addresses(data)), task.ranks)
+    loaded = Run.load(run)
+    metrics = loaded.evaluate(addresses(data))
+    _report_unknown(loaded.fitted.features, loaded.fitted.data[addresses(data)], loaded.ranks)
     return metrics
 
 
@@ -92,15 +92,15 @@ def _is_export_and_not_run(folder: RunFolder) -> bool:
     return exported
 
 
-def _from_run(run: Path, ranks: Ranks) -> Predictor:
-    task, engine = load_run(run, retrieval_advice="`shardrec retrieve` finds the best items for each query.")
+def _from_run(address: Path, ranks: Ranks) -> Predictor:
+    run = Run.load(address, ranking_only="`shardrec retrieve` finds the best items for each query.")
 
     def score(source: Source) -> Iterator[Scored]:
-        for rows, result in task.infer(engine, source):
+        for rows, result in run.inference().results(source):
             assert result.predictions is not None
-            yield rows, engine.network.objective.score(result.predictions), result.details
+            yield rows, run.engine.network.objective.score(result.predictions), result.details
 
-    return task.features, engine.network.model, score
+    return run.fitted.features, run.engine.network.model, score
 
 
 def _from_export(export: Path, ranks: Ranks) -> Predictor:
@@ -121,7 +121,7 @@ def _from_export(export: Path, ranks: Ranks) -> Predictor:
 def _attention_columns(features: Features, model: Model, device: torch.device, keep: Sequence[str]) -> list[str]:
     """Asks the model, with a row of nothing."""
     widths = {table.name: table.stored_width for table in model.tables}
-    batch = collate(blank_rows(features), [lookup.feature for lookup in id_order(model.lookups)]).to(device)
+    batch = collate(features.blank(), [lookup.feature for lookup in id_order(model.lookups)]).to(device)
     inputs = look_up(model.lookups, batch, lambda table, ids: torch.zeros(len(ids), widths[table], device=device))
     with torch.no_grad():
         details = model.eval().run(inputs).details

@@ -12,7 +12,7 @@ from shardrec.models.inputs import RESERVED_ROWS, Table
 from shardrec.sharding import slices
 from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.shards import WEIGHTS, Shard
-from shardrec.trainer.build import open_run
+from shardrec.trainer.build import Run
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.frames import Path, addresses
@@ -23,11 +23,10 @@ from shardrec.trainer.data.scans import own_span
 from shardrec.trainer.data.writer import require_unused, write_parts
 from shardrec.trainer.features.fit import fit_features
 from shardrec.trainer.features.keys import keys_of
-from shardrec.trainer.jobs.retrieve import load_retrieval_run
 from shardrec.trainer.run.checkpoints import Checkpoint
+from shardrec.trainer.run.fitted import Fitted
 from shardrec.trainer.run.pretrained import ID, VECTOR
-from shardrec.trainer.tasks.retrieval import rank_span
-from shardrec.trainer.tasks.task import Task
+from shardrec.trainer.run.saved import SavedRun
 
 Block = tuple[pa.Array, np.ndarray]
 """Ids and their vectors."""
@@ -54,7 +53,7 @@ def vectors(
     elif users:
         kind, width, blocks = _user_vectors(run, addresses(users), user or "user", ranks)
     else:
-        kind, width, blocks = _item_vectors(run, ranks)
+        kind, width, blocks = _item_vectors(run)
     schema = pa.schema([(ID, kind), (VECTOR, pa.list_(pa.float32(), width))])
     written = []
 
@@ -67,34 +66,34 @@ def vectors(
     return sum(ranks.gather(sum(written)))
 
 
-def _item_vectors(run: Path, ranks: Ranks) -> tuple[pa.DataType, int, Iterable[Block]]:
-    task, engine = load_retrieval_run(run, ranks, "Name one of its tables with --table.")
-    ids = task.space.ids()
+def _item_vectors(run: Path) -> tuple[pa.DataType, int, Iterable[Block]]:
+    retriever = Run.load(run, retrieval_only="Name one of its tables with --table.").retriever()
+    ids = retriever.space.ids()
 
     def blocks() -> Iterator[Block]:
-        for first, block in task.vector_blocks(engine):
+        for first, block in retriever.vector_blocks():
             reserved = max(0, RESERVED_ROWS - first)
             values = block[reserved:].cpu().numpy()
             yield ids.slice(first + reserved - RESERVED_ROWS, len(values)), values
 
-    return ids.type, task.options.width, blocks()
+    return ids.type, retriever.width, blocks()
 
 
 def _user_vectors(run: Path, users: list[str], column: str, ranks: Ranks) -> tuple[pa.DataType, int, Iterable[Block]]:
     data = Dataset(users, ranks)
-    task, engine = load_retrieval_run(run, ranks, "Name its table of users with --table.")
+    retriever = Run.load(run, retrieval_only="Name its table of users with --table.").retriever()
     last = ranks.from_leader(lambda: _last_rows(data, column))
-    asked = task.queries(engine, lambda: task.catalogue(engine), data, [column])
+    asked = retriever.queries(data, [column])
 
     def blocks() -> Iterator[Block]:
-        position, _ = rank_span(data.rows, ranks)
+        position, _ = own_span(data.rows, ranks)
         for some in asked:
             if len(some.rows):
                 chosen = last[position : position + len(some.rows)]
                 position += len(some.rows)
                 yield some.rows[KEPT + column].filter(chosen), some.vectors[chosen]
 
-    return data.common_type(column), task.options.width, blocks()
+    return data.common_type(column), retriever.width, blocks()
 
 
 def _last_rows(data: Dataset, column: str) -> np.ndarray:
@@ -114,21 +113,20 @@ def _last_rows(data: Dataset, column: str) -> np.ndarray:
 
 
 def _table_vectors(run: Path, name: str, ranks: Ranks) -> tuple[pa.DataType, int, Iterable[Block]]:
-    task, checkpoint = open_run(run, ranks)
-    tables = {table.name: table for table in task.network(training=False).model.tables}
-    if name not in tables:
-        raise UserError(f'--table: the run has no table "{name}".{nearest(name, tables)}')
-    table = tables[name]
-    ids, rows = _seen_ids(task, table.ids or name)
+    saved = SavedRun.open(run, ranks)
+    if name not in saved.tables:
+        raise UserError(f'--table: the run has no table "{name}".{nearest(name, saved.tables)}')
+    table = saved.tables[name]
+    ids, rows = _seen_ids(saved.fitted, table.ids or name)
     start, stop = own_span(len(ids), ranks)
     # What follows a row's vector, such as its first-order weight, is left off, unless there is nothing else.
     width = table.random or table.width
-    return ids.type, width, _stored_rows(checkpoint, table, width, ids[start:stop], rows[start:stop])
+    return ids.type, width, _stored_rows(saved.checkpoint, table, width, ids[start:stop], rows[start:stop])
 
 
-def _seen_ids(task: Task, name: str) -> tuple[pa.Array, np.ndarray]:
+def _seen_ids(fitted: Fitted, name: str) -> tuple[pa.Array, np.ndarray]:
     """The table's ids and their rows, in the order of the rows."""
-    features = task.features
+    features = fitted.features
     readers = {n: spec for n, spec in features.specs.items() if features.table(n) == name}
     if any(spec.type not in ("id", "ids", "history") for spec in readers.values()):
         raise UserError(f'--table: the rows of "{name}" stand for buckets, crosses or leaves, which have no ids.')
@@ -138,13 +136,13 @@ def _seen_ids(task: Task, name: str) -> tuple[pa.Array, np.ndarray]:
     if space.encoding == "zero_collision":
         raise UserError(f'--table: "{name}" uses zero-collision hashing, under which an id keeps no fixed row.')
     # A hashed or direct table stores no ids, so they are read from the training data again.
-    config = task.config
-    data = task.dataset(config.data.items or config.data.train)
+    config = fitted.config
+    data = fitted.data[config.data.items or config.data.train]
     listed = {
         n: spec.model_copy(update={"encoding": "vocabulary", "rows": None, "max_length": features.max_length(spec)})
         for n, spec in readers.items()
     }
-    seen = fit_features(listed, data, task.ranks, config.data.max_vocabulary, min_count=1).spaces[name]
+    seen = fit_features(listed, data, fitted.ranks, config.data.max_vocabulary, min_count=1).spaces[name]
     rows = space.rows_of(seen.keys)
     order = np.argsort(rows, kind="stable")
     return seen.ids().take(order), rows[order].astype(np.int64)

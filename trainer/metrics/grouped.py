@@ -8,6 +8,7 @@ import torch
 
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.features.keys import mix
+from shardrec.trainer.metrics.metric import Metric, Metrics
 
 PARTITION_ROWS = 1 << 20
 _RECORD = np.dtype([("group", "i8"), ("score", "f4"), ("label", "f4"), ("weight", "f4")])
@@ -27,12 +28,16 @@ class GroupedMetrics:
         self.folder = tempfile.TemporaryDirectory(prefix="shardrec-groups-")
         self.waiting: list[np.ndarray] = []
 
+    @staticmethod
+    def metrics(top: int) -> list[Metric]:
+        return [Metric("gauc"), Metric(f"hr@{top}"), Metric(f"ndcg@{top}")]
+
     def add(self, groups: np.ndarray, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
         self.waiting.append(np.rec.fromarrays([groups, scores, labels, weights], dtype=_RECORD)[weights > 0])
         if sum(map(len, self.waiting)) > PARTITION_ROWS:
             self._spill()
 
-    def result(self) -> dict[str, float | int | None]:
+    def result(self) -> Metrics:
         self._spill()
         sums = np.zeros(7)
         with self.folder:

@@ -7,7 +7,7 @@ import numpy as np
 from shardrec.models.inputs import MISSING_ROW, UNSEEN_ROW
 from shardrec.trainer.features.keys import mix
 from shardrec.trainer.metrics.auc import ScoreSketch
-from shardrec.trainer.metrics.pointwise import Metrics
+from shardrec.trainer.metrics.metric import Metrics
 from shardrec.trainer.metrics.retrieval import ListMetrics
 from shardrec.trainer.sampling.lists import as_lists
 from shardrec.trainer.search.exact import ExactTopK, in_step

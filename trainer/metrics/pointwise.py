@@ -7,9 +7,9 @@ import torch
 
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.metrics.auc import ScoreSketch
+from shardrec.trainer.metrics.metric import LOWEST, Metric, Metrics
 
-Metrics = dict[str, float | int | None]
-"""An undefined metric is None."""
+LOG_LOSS = Metric("logloss", LOWEST)
 
 
 def entropy(rate: float) -> float:
@@ -18,6 +18,8 @@ def entropy(rate: float) -> float:
 
 
 class BinaryMetrics:
+    METRICS = (Metric("auc"), LOG_LOSS, Metric("ne", LOWEST), Metric("calibration", best=1))
+
     def __init__(self) -> None:
         self.sketch = ScoreSketch()
         self.sums = np.zeros(4)
@@ -42,6 +44,8 @@ class BinaryMetrics:
 
 
 class RegressionMetrics:
+    METRICS = (Metric("rmse", LOWEST), Metric("mae", LOWEST), Metric("r2"))
+
     def __init__(self) -> None:
         self.sums = np.zeros(5)
 

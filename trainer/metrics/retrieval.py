@@ -8,10 +8,8 @@ import torch
 from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.rows import Ragged
-from shardrec.trainer.metrics.pointwise import Metrics
+from shardrec.trainer.metrics.metric import Metric, Metrics
 from shardrec.trainer.sampling.lists import only, owners_of
-
-_NAMES = ("recall", "hr", "ndcg")
 
 
 class ListMetrics:
@@ -22,7 +20,8 @@ class ListMetrics:
 
     def __init__(self, cuts: Sequence[int]) -> None:
         self.cuts = sorted(set(cuts))
-        self.sums = np.zeros(2 + len(_NAMES) * len(self.cuts))
+        self.metrics = [Metric(f"{name}@{cut}") for cut in self.cuts for name in ("recall", "hr", "ndcg")]
+        self.sums = np.zeros(2 + len(self.metrics))
 
     def add(self, found: np.ndarray, relevant: Ragged, weights: np.ndarray | None = None) -> None:
         """`found` is [queries, the longest cut]: table rows, best first."""
@@ -45,5 +44,5 @@ class ListMetrics:
 
     def result(self, ranks: Ranks) -> Metrics:
         rows, weight, *sums = ranks.sum(torch.from_numpy(self.sums)).tolist()
-        names = [f"{name}@{cut}" for cut in self.cuts for name in _NAMES]
-        return {name: total / weight if weight else None for name, total in zip(names, sums)} | {"rows": int(rows)}
+        means = {metric.name: total / weight if weight else None for metric, total in zip(self.metrics, sums)}
+        return means | {"rows": int(rows)}

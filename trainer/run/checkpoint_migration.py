@@ -34,7 +34,10 @@ _SIBLINGS = (
 
 
 def migrate_progress(progress: dict[str, Any]) -> dict[str, Any]:
-    return {"shuffle": _SHUFFLE} | progress
+    if "stream" in progress:  # A later release has added a validation to these weights.
+        return progress
+    stream = {"step": progress["step"], "unread": progress["unread"], "shuffle": _SHUFFLE}
+    return {key: value for key, value in progress.items() if key not in ("epoch", "unread")} | {"stream": stream}
 
 
 def migrate_dense(stored: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:

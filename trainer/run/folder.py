@@ -11,8 +11,10 @@ from shardrec.trainer.config.files import saved_text, spells_out_defaults
 from shardrec.trainer.config.loading import from_stored, from_tree, override
 from shardrec.trainer.config.schema import Config, ResolvedConfig
 from shardrec.trainer.config.trees import as_tree, given_tree
+from shardrec.trainer.data.datasets import Datasets
 from shardrec.trainer.data.fingerprint import Fingerprints, changes
 from shardrec.trainer.io.storage import Location
+from shardrec.trainer.run.fitted import Fitted
 
 FORMAT = 1
 
@@ -62,16 +64,21 @@ class RunFolder:
         (self.root / "config.yaml").write(saved_text(config).encode())
         self._record.write_sealed(first | {"format": FORMAT, "config": as_tree(config), "files": files})
 
-    def require_whole_features(self) -> None:
-        """A changed byte in a vocabulary would still load, and send an id to the wrong row."""
-        for name, checksum in self._read()["features"].items():
-            (self.features / name).require_checksum(checksum, (self.features / name).read())
+    def fitted(self, config: Config, data: Datasets) -> Fitted:
+        """For all ranks together. A changed byte in a vocabulary would still load, and send an id to the wrong row."""
+
+        def require_whole() -> None:
+            for name, checksum in self._read()["features"].items():
+                (self.features / name).require_checksum(checksum, (self.features / name).read())
+
+        data.ranks.from_leader(require_whole)
+        return Fitted.load(config, data, self.features)
 
     def resume(self, asked: Config) -> ResolvedConfig:
         """The stored config, with the keys that may change as `asked` has them."""
-        stored, given = self.config(), settings(asked, only_given=True)
+        record, stored, given = self._read(), self.config(), settings(asked, only_given=True)
         found = differences(asked, stored, ~_FREE)
-        if spells_out_defaults(self._read()["asked"]):  # 0.1.0's record does not tell which keys were left out.
+        if spells_out_defaults(record["asked"]):  # 0.1.0's record does not tell which keys were left out.
             found = {key: line for key, line in found.items() if key in (*given, "model.name")}
         if found:
             shown = "; ".join(list(found.values())[:5])

@@ -14,6 +14,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from shardrec.trainer.io.storage import Location
+from shardrec.trainer.metrics.metric import Metrics
+from shardrec.trainer.run.meter import Interval
 
 _LINE_SECONDS = 30
 
@@ -71,9 +73,10 @@ class Monitor:
             self.task = self.bar.add_task("starting", total=total_steps)
             self.bar.start()
 
-    def training(self, step: int, epoch: int, losses: dict[str, float], rate: float, waiting: float, lr: float) -> None:
+    def training(self, step: int, epoch: int, interval: Interval, lr: float) -> None:
         if not self.events:
             return
+        losses, rate, waiting = interval.losses, interval.rows / interval.seconds, interval.waiting / interval.seconds
         self.events.add(step, "train", losses | {"examples_per_second": rate, "data_wait": waiting, "lr": lr})
         line = f"epoch {epoch + 1}, {format_metrics(losses)}, {rate:,.0f} examples/s, {waiting:.0%} waiting for data"
         if self.bar:
@@ -84,7 +87,7 @@ class Monitor:
             if not self.bar:
                 log.info(f"step {step:,} of {self.total_steps:,}: {line}")
 
-    def validation(self, step: int, metrics: Mapping[str, float | int | None], note: str) -> None:
+    def validation(self, step: int, metrics: Metrics, note: str) -> None:
         if self.events:
             self.events.add(step, "valid", metrics)
             self.events.flush()

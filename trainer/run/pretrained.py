@@ -14,18 +14,23 @@ from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.shards import WEIGHTS
 from shardrec.trainer.config.features import MAX_WIDTH, Feature, table_owners
+from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features import columns
+from shardrec.trainer.features.counting import MIN_COUNT
+from shardrec.trainer.features.fit import Target, fit_features
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.keys import is_text, keys_of
-from shardrec.trainer.run.earlier_run import EarlierRun
+from shardrec.trainer.features.transform import Features
 from shardrec.trainer.run.folder import RunFolder
+from shardrec.trainer.run.saved import Copy, SavedRun
 
 ID = "id"
 VECTOR = "vector"
+_STARTED = "started:"
 
 
 class VectorFile:
@@ -73,12 +78,12 @@ class RunTable:
     """The vectors of one of a run's tables, without any first-order weight beside them."""
 
     def __init__(self, address: str, name: str, ranks: Ranks) -> None:
-        self.run = EarlierRun.open(address, ranks)
-        spaces = self.run.features.spaces
+        self.run = SavedRun.open(address, ranks)
+        self.features = self.run.fitted.features
         usable = {
             name: table
             for name, table in self.run.tables.items()
-            if (table.ids or name) in spaces and _holds_ids(self.run, table.ids or name)
+            if (table.ids or name) in self.features.spaces and _holds_ids(self.features, table.ids or name)
         }
         if name not in usable:
             hint = nearest(name, usable) and f"{nearest(name, usable)} Give it as start_table."
@@ -87,16 +92,52 @@ class RunTable:
         self.width = self.table.random or self.table.width
 
     def space(self) -> IdSpace:
-        return self.run.features.spaces[self.table.ids or self.table.name]
+        return self.features.spaces[self.table.ids or self.table.name]
 
     def paste(self, engine: Engine, table: str) -> None:
-        self.run.paste(self.table.name, self.width, engine, table)
+        self.run.copy_tables(engine, {table: Copy(self.table.name, self.width)})
 
 
 Start = VectorFile | RunTable
 
 
-def open_starts(specs: dict[str, Feature], ranks: Ranks) -> dict[str, Start]:
+def fit_with_starts(
+    config: Config,
+    specs: dict[str, Feature],
+    data: Dataset,
+    ranks: Ranks,
+    target: Target | None = None,
+    min_count: int = MIN_COUNT,
+) -> Features:
+    """Fits `specs`. A table with `start` gets its source's ids and width."""
+    starts = _open_starts(specs, ranks)
+    known = Features({}, {table: start.space() for table, start in starts.items()})
+    specs = {
+        name: spec.model_copy(update={"width": starts[spec.table or name].width}) if spec.start else spec
+        for name, spec in specs.items()
+    }
+    features = fit_features(specs, data, ranks, config.data.max_vocabulary, target, min_count, known)
+    features.statistics |= {_STARTED + table: space.rows for table, space in known.spaces.items()}
+    return features
+
+
+def started_rows(features: Features, table: str) -> int:
+    """How many of a table's rows came from its `start`."""
+    return int(features.statistics.get(_STARTED + table, 0))
+
+
+def fill_tables(features: Features, engine: Engine) -> None:
+    tables = {table.name: table for table in engine.tables}
+    for name, start in _open_starts(features.specs, engine.ranks).items():
+        if name not in tables or tables[name].random != start.width:
+            raise UserError(f'features: this model has no table "{name}" that could start from vectors.')
+        theirs, ours = start.space(), features.spaces[name]
+        if theirs.encoding != ours.encoding or not np.array_equal(theirs.keys, ours.keys[: len(theirs.keys)]):
+            raise UserError(f'features: the table "{name}" was not fitted to the ids that its "start" now holds.')
+        start.paste(engine, name)
+
+
+def _open_starts(specs: dict[str, Feature], ranks: Ranks) -> dict[str, Start]:
     """The source of each table that has one."""
     starts: dict[str, Start] = {}
     for table, owner in table_owners(specs).items():
@@ -113,28 +154,10 @@ def open_starts(specs: dict[str, Feature], ranks: Ranks) -> dict[str, Start]:
     return starts
 
 
-def with_widths(specs: dict[str, Feature], starts: dict[str, Start]) -> dict[str, Feature]:
-    return {
-        name: spec.model_copy(update={"width": starts[spec.table or name].width}) if spec.start else spec
-        for name, spec in specs.items()
-    }
-
-
-def fill_tables(specs: dict[str, Feature], spaces: dict[str, IdSpace], engine: Engine) -> None:
-    tables = {table.name: table for table in engine.tables}
-    for name, start in open_starts(specs, engine.ranks).items():
-        if name not in tables or tables[name].random != start.width:
-            raise UserError(f'features: this model has no table "{name}" that could start from vectors.')
-        theirs, ours = start.space(), spaces[name]
-        if theirs.encoding != ours.encoding or not np.array_equal(theirs.keys, ours.keys[: len(theirs.keys)]):
-            raise UserError(f'features: the table "{name}" was not fitted to the ids that its "start" now holds.')
-        start.paste(engine, name)
-
-
-def _holds_ids(run: EarlierRun, table: str) -> bool:
+def _holds_ids(features: Features, table: str) -> bool:
     """The rows of crosses and trees mean something only within their own run."""
-    spec = run.features.specs.get(table)
-    return run.features.spaces[table].encoding != "zero_collision" and not (spec and spec.of)
+    spec = features.specs.get(table)
+    return features.spaces[table].encoding != "zero_collision" and not (spec and spec.of)
 
 
 def _lengths(batch: pa.RecordBatch) -> Rows:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
-from shardrec.models.errors import UserError, nearest
-from shardrec.trainer.config.schema import TrainConfig
-from shardrec.trainer.data.partition import Span
-from shardrec.trainer.metrics.direction import COUNTS, cost
-from shardrec.trainer.metrics.pointwise import Metrics
+from shardrec.models.errors import UserError
+from shardrec.trainer.metrics.metric import Metric, Metrics
+from shardrec.trainer.metrics.pointwise import LOG_LOSS
+from shardrec.trainer.run.meter import Interval
 
 
 class Diverged(UserError):
@@ -20,11 +20,8 @@ class Diverged(UserError):
 @dataclass
 class Progress:
     step: int = 0
-    epoch: int = 0
-    unread: list[Span] = field(default_factory=list)
-    """What is left of this epoch; empty between epochs."""
-    shuffle: dict[str, int] | None = None
-    """The parameters of the order to which `unread` refers, besides the seed and the files."""
+    stream: dict[str, Any] = field(default_factory=dict)
+    """The `state_dict` of the training data's stream."""
     examples: int = 0
     seconds: float = 0.0
     """Spent on training steps, waiting for data included."""
@@ -44,7 +41,22 @@ class Progress:
     spent: dict[str, float] = field(default_factory=dict)
     """Seconds spent on features, validation and checkpoints."""
 
-    def add_loss(self, step: int, loss: float, weight: float = 1.0) -> None:
+    def add(self, interval: Interval) -> None:
+        """Counts the steps that have led up to `step`."""
+        if not all(map(math.isfinite, interval.losses.values())):
+            raise Diverged(
+                f"the loss is no longer finite at step {self.step:,}. The last checkpoint is untouched. "
+                "Lower train.lr or tables.lr, or find the cause with --debug."
+            )
+        self.examples += interval.rows
+        self.seconds += interval.seconds
+        self.waiting += interval.waiting
+        # Step by step, so that the average does not depend on when the ranks happen to sync.
+        for step, (loss, weight) in enumerate(interval.steps, start=self.step - len(interval.steps) + 1):
+            if weight:
+                self._add_loss(step, loss / weight, weight)
+
+    def _add_loss(self, step: int, loss: float, weight: float) -> None:
         """`loss` is the step's weighted mean, and `weight` its examples' weight over that of an average step."""
         recent = 1.0 if self.loss is None else min(1.0, 10 / step)
         recent = recent * weight / (recent * weight + (1 - recent))
@@ -58,14 +70,11 @@ class Progress:
         finally:
             self.spent[activity] = self.spent.get(activity, 0.0) + time.monotonic() - start
 
-    def judge(self, metrics: Metrics, monitor: str) -> bool:
+    def update_best(self, metrics: Metrics, monitor: Metric) -> bool:
         """Records a validation, and says whether it is the best. An undefined metric gives way to log loss."""
-        choices = [name for name in metrics if name not in COUNTS]
-        if monitor not in choices:
-            raise UserError(f'train.monitor: there is no metric "{monitor}".{nearest(monitor, choices)}')
-        name = monitor if metrics[monitor] is not None else "logloss"
-        now, before = metrics.get(name), self.best.get(name)
-        if now is None or before is None or cost(name, now) < cost(name, before):
+        metric = monitor if metrics[monitor.name] is not None else LOG_LOSS
+        now, before = metrics.get(metric.name), self.best.get(metric.name)
+        if now is None or before is None or metric.cost(now) < metric.cost(before):
             self.best_step, self.best, self.stale = self.step, metrics, 0
             self.loss_at_best = self.loss
         else:
@@ -79,10 +88,3 @@ class Progress:
         if patience or self.stale < 2 or self.best_step is None or not (self.loss and self.loss_at_best):
             return self.stale >= (patience or math.inf)
         return self.step - self.best_step >= 2 * steps_per_epoch and self.loss < 0.9 * self.loss_at_best
-
-
-def rate_factor(step: int, total: int, config: TrainConfig) -> float:
-    """The share of the peak learning rates for a step counted from zero: a linear rise, a plateau, a linear fall."""
-    rise = (step + 1) / (config.warmup * total + 1)
-    fall = (total - step) / (config.decay * total + 1)
-    return min(1.0, rise, fall)

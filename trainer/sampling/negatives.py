@@ -9,9 +9,9 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, NUMBERS, WEIGHT, weights_key
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.bad_value import BadValue
-from shardrec.trainer.data.batches import Sampler
 from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.rows import Ragged, Rows, values_of
+from shardrec.trainer.data.stream import Sampler
 from shardrec.trainer.features.counting import fold_counts
 from shardrec.trainer.features.keys import GOLDEN, keys_of, mix
 from shardrec.trainer.features.transform import Features

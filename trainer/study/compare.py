@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardrec.models.errors import UserError
-from shardrec.sharding.distributed.ranks import Ranks, join
-from shardrec.trainer.build import load_run, open_run
+from shardrec.sharding.distributed.ranks import join
+from shardrec.trainer.build import Run, monitored_metric
 from shardrec.trainer.config.comparing import settings
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.schema import Config
@@ -20,15 +20,16 @@ from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.io.addresses import below
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.jobs.scoring import source_keeping
-from shardrec.trainer.metrics.direction import cost
+from shardrec.trainer.metrics.metric import Metric
+from shardrec.trainer.run.fitted import Fitted
 from shardrec.trainer.run.folder import RunFolder
+from shardrec.trainer.run.saved import SavedRun
 from shardrec.trainer.study.candidates import BASELINE, folder_name
 from shardrec.trainer.study.folder import FITTING, study_folder
 from shardrec.trainer.study.intervals import Estimate, estimate
 from shardrec.trainer.study.results import Comparison
-from shardrec.trainer.study.sample import has_negatives, labelled, predictions_for, target_columns
-from shardrec.trainer.tasks.ranking import RankingTask
-from shardrec.trainer.tasks.task import make_task
+from shardrec.trainer.study.sample import has_negatives, labelled, target_columns
+from shardrec.trainer.tasks.catalog import task_of
 from shardrec.trainer.train import train
 
 FORMAT = 1
@@ -41,28 +42,29 @@ log = logging.getLogger(__name__)
 def compare(configs: dict[str, Config], out: str) -> Comparison:
     """Trains or resumes each of `candidates` in a folder of its own, as one rank of the current job."""
     ranks = join()
-    configs, ranking = _one_family(configs, ranks)
+    configs, ranking = _one_family(configs)
     data = next(iter(configs.values())).data
     split = "test" if data.test else "valid"
     models: list[dict[str, Any]] = []
     estimates: dict[str, dict[str, Estimate | None]] = {}
     with study_folder(out, "compare", ranks) as root:
-        fitted: list[tuple[dict[str, Any], Location]] = []
+        shareable: list[tuple[dict[str, Any], Location]] = []
         for number, (name, config) in enumerate(configs.items(), 1):
             log.info(f"\nModel {number} of {len(configs)}: {name}")
             run = below(out, folder_name(name))
             fitting = settings(config, FITTING)
-            shared = next((features for theirs, features in fitted if theirs == fitting), None)
-            metrics = train(override(config, {"out": run}), fitted=shared)
-            fitted.append((fitting, RunFolder(run).features))
+            shared = next((features for theirs, features in shareable if theirs == fitting), None)
+            metrics = train(override(config, {"out": run}), shared)
+            shareable.append((fitting, RunFolder(run).features))
+            fitted = SavedRun.open(run, ranks).fitted
             speed = {"examples_per_second": metrics["train"]["examples_per_second"]}
-            models.append({"name": name, "run": run, "metrics": metrics[split]} | _parameters(run, ranks) | speed)
+            models.append({"name": name, "run": run, "metrics": metrics[split]} | _parameters(fitted) | speed)
             if ranking:
                 estimates[name] = _estimates(run, getattr(data, split))
-        monitor = ranks.from_leader(RunFolder(run).config).train.monitor
+        monitor = monitored_metric(fitted)
         by_group = [name for name in metrics[split] if name == "gauc" or ("@" in name and not estimates.get(BASELINE))]
-        shown = list(dict.fromkeys([monitor, *estimates.get(BASELINE, ()), *by_group]))
-        models.sort(key=lambda model: _order(shown[0], model["metrics"][shown[0]]))
+        shown = list(dict.fromkeys([monitor.name, *estimates.get(BASELINE, ()), *by_group]))
+        models.sort(key=lambda model: _order(monitor, model["metrics"][monitor.name]))
         if ranking:
             baseline = next(model for model in models if model["name"] == BASELINE)
             for model in models:
@@ -73,42 +75,42 @@ def compare(configs: dict[str, Config], out: str) -> Comparison:
     return comparison
 
 
-def _one_family(configs: dict[str, Config], ranks: Ranks) -> tuple[dict[str, Config], bool]:
+def _one_family(configs: dict[str, Config]) -> tuple[dict[str, Config], bool]:
     """Retrieval models give no score for a row, so they have no baseline and no intervals."""
-    retrieval = {name: c for name, c in configs.items() if not isinstance(make_task(c, ranks), RankingTask)}
+    retrieval = {name: c for name, c in configs.items() if task_of(c).towers}
     if retrieval and (ranking := sorted(configs.keys() - retrieval.keys() - {BASELINE})):
         raise UserError(f"{ranking[0]} ranks and {next(iter(retrieval))} retrieves, so their metrics do not compare.")
     return retrieval or configs, not retrieval
 
 
-def _parameters(run: str, ranks: Ranks) -> dict[str, int]:
-    model = open_run(run, ranks)[0].network(training=False).model
+def _parameters(fitted: Fitted) -> dict[str, int]:
+    model = fitted.model()
     return {
         "table_parameters": sum(table.rows * table.width for table in model.tables),
         "dense_parameters": sum(parameter.numel() for parameter in model.parameters()),
     }
 
 
-def _estimates(run: str, addresses: Sequence[str]) -> dict[str, Estimate | None]:
+def _estimates(address: str, addresses: Sequence[str]) -> dict[str, Estimate | None]:
     """Every run keeps the same rows, in the same order, so that their estimates pair up."""
-    task, engine = load_run(run)
-    assert isinstance(task, RankingTask)
-    if not has_negatives(task, addresses):
+    run = Run.load(address)
+    fitted, data = run.fitted, run.fitted.data[addresses]
+    if not has_negatives(fitted.config, data):
         return {}
-    data, names = task.dataset(addresses), target_columns(task)
-    random = np.random.default_rng(task.ranks.rank)
+    names = target_columns(fitted.config)
+    random = np.random.default_rng(fitted.ranks.rank)
     kept = []
-    for rows, found in predictions_for(task, engine, source_keeping(names, data, task.features)):
+    for rows, found in run.inference().predictions(source_keeping(names, data, fitted.features)):
         columns = {KEPT + name: rows[KEPT + name] for name in names} | {"predictions": found}
         kept.append(Rows(columns, len(rows)).take(np.flatnonzero(random.random(len(rows)) * data.rows < INTERVAL_ROWS)))
-    sample = Rows.concat([rows for part in task.ranks.gather(kept) for rows in part])
-    targets = labelled(task, pa.record_batch({name: sample[KEPT + name] for name in names}))
+    sample = Rows.concat([rows for part in fitted.ranks.gather(kept) for rows in part])
+    targets = labelled(fitted.config, pa.record_batch({name: sample[KEPT + name] for name in names}))
     targets = replace(targets, share=len(sample) / data.rows)
     return {metric: estimate(metric, sample["predictions"], targets) for metric in targets.metrics}
 
 
-def _order(metric: str, value: float | None) -> float:
-    return math.inf if value is None else cost(metric, value)
+def _order(metric: Metric, value: float | None) -> float:
+    return math.inf if value is None else metric.cost(value)
 
 
 def _differences(

@@ -12,7 +12,7 @@ from shardrec.models.inputs import MISSING_ROW, UNSEEN_ROW
 from shardrec.trainer.data.rows import values_of
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.transform import Features
-from shardrec.trainer.metrics.direction import cost
+from shardrec.trainer.metrics.metric import Metric
 from shardrec.trainer.study.intervals import Labelled, estimate
 
 _MOST_SEGMENTS = 8
@@ -70,18 +70,18 @@ def shuffled_together(features: Features) -> list[list[str]]:
 
 
 def importances(
-    groups: list[list[str]], batch: pa.RecordBatch, rows: Labelled, metric: str, predict: Callable[..., np.ndarray]
+    groups: list[list[str]], batch: pa.RecordBatch, rows: Labelled, metric: Metric, predict: Callable[..., np.ndarray]
 ) -> list[Importance]:
     """Raw columns are shuffled, so the crosses and trees that are made from them follow."""
-    before = estimate(metric, predict(batch), rows)
+    before = estimate(metric.name, predict(batch), rows)
     order = np.random.default_rng(0).permutation(len(batch))
     found = []
     for group in groups:
         shuffled = batch
         for name in group:
             shuffled = shuffled.set_column(batch.schema.get_field_index(name), name, batch[name].take(order))
-        if before and (after := estimate(metric, predict(shuffled), rows)):
-            harm = cost(metric, after.value) - cost(metric, before.value)
+        if before and (after := estimate(metric.name, predict(shuffled), rows)):
+            harm = metric.cost(after.value) - metric.cost(before.value)
             found.append(Importance(group, harm, after.margin(before) or 0.0))
     return sorted(found, key=lambda entry: -entry.cost)
 

@@ -10,18 +10,19 @@ import numpy as np
 
 from shardrec.models.errors import UserError, import_extra
 from shardrec.sharding.distributed.ranks import join
-from shardrec.sharding.engine import Engine
-from shardrec.trainer.build import load_run
+from shardrec.trainer.build import Run
 from shardrec.trainer.config.files import dump_yaml
 from shardrec.trainer.config.trees import as_tree
+from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.frames import Path
 from shardrec.trainer.io.storage import Location
+from shardrec.trainer.metrics.metric import find_metric
+from shardrec.trainer.metrics.pointwise import BinaryMetrics, RegressionMetrics
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.study import findings
 from shardrec.trainer.study.intervals import estimate
 from shardrec.trainer.study.plots import Plots, read_curves
 from shardrec.trainer.study.sample import draw, has_negatives, labelled, predict_batch, target_columns
-from shardrec.trainer.tasks.ranking import RankingTask
 
 SAMPLE_ROWS = 200_000
 SHUFFLED_ROWS = 1_000_000
@@ -39,15 +40,15 @@ def report(run: Path, data: Sequence[str] = (), out: Path | None = None, segment
     folder = RunFolder(run)
     place = Location.of(out) if out else folder.root / "report.html"
     _require_replaceable(place)
-    task, engine = load_run(run)
-    config = folder.config()
+    loaded = Run.load(run)
+    config = loaded.config
     metrics = folder.metrics.read_json() if folder.metrics.exists() else {}
     _plot_learning(plots, folder, config.train.monitor, metrics.get("train", {}).get("best_step"))
     split = "given" if data else next(name for name in ("test", "valid", "train") if getattr(config.data, name))
-    addresses = data or getattr(config.data, split)
+    rows = None if loaded.task.towers else loaded.fitted.data[data or getattr(config.data, split)]
     scored: dict[str, Any] = {}
-    if isinstance(task, RankingTask) and has_negatives(task, addresses):
-        scored = _study(task, engine, addresses, segments, plots) | {"split": split}
+    if rows and has_negatives(config, rows):
+        scored = _study(loaded, rows, segments, plots) | {"split": split}
     elif data or segments:
         raise UserError("--data and --segment need a ranking model, and data with both positives and negatives.")
 
@@ -86,14 +87,10 @@ def _plot_learning(plots: Plots, folder: RunFolder, monitor: str, best_step: int
     plots.learning(f"Validation {monitor}", monitor, {"validation": curves.get(f"valid/{monitor}")}, best_step)
 
 
-def _study(
-    task: RankingTask, engine: Engine, addresses: Sequence[str], segments: Sequence[str], plots: Plots
-) -> dict[str, Any]:
-    features, predict = task.features, partial(predict_batch, task, engine)
-    batch = draw(
-        task, addresses, list(dict.fromkeys([*features.columns(), *target_columns(task), *segments])), SAMPLE_ROWS
-    )
-    rows, predictions = labelled(task, batch), predict(batch)
+def _study(run: Run, data: Dataset, segments: Sequence[str], plots: Plots) -> dict[str, Any]:
+    config, features, predict = run.config, run.fitted.features, partial(predict_batch, run)
+    batch = draw(data, list(dict.fromkeys([*features.columns(), *target_columns(config), *segments])), SAMPLE_ROWS)
+    rows, predictions = labelled(config, batch), predict(batch)
     if rows.binary:
         plots.roc(predictions, rows)
     plots.calibration(findings.scores(predictions, rows), rows)
@@ -101,12 +98,13 @@ def _study(
     groups = findings.shuffled_together(features)
     count = max(_FEWEST_SHUFFLED, SHUFFLED_ROWS // len(groups))
     some = batch.take(np.random.default_rng(0).permutation(len(batch))[:count])
-    targets = labelled(task, some)
+    targets = labelled(config, some)
     metric = rows.metrics[0] if estimate(rows.metrics[0], np.zeros(len(some)), targets) else rows.metrics[1]
-    ranked = findings.importances(groups, some, targets, metric, predict)
+    known = (*BinaryMetrics.METRICS, *RegressionMetrics.METRICS)
+    ranked = findings.importances(groups, some, targets, find_metric(metric, known), predict)
     return {
         "rows": len(batch),
-        "of": task.dataset(addresses).rows,
+        "of": data.rows,
         "metrics": rows.metrics,
         "values": findings.measure(predictions, rows),
         "importance": {"metric": metric, "rows": len(some), "ranked": ranked},

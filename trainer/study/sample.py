@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardrec.sharding.engine import Engine
+from shardrec.trainer.build import Run
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.partition import Span
-from shardrec.trainer.data.reader import Encode, ParquetSource, Seed, Source
+from shardrec.trainer.data.reader import Encode, ParquetSource, Seed
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.keys import keys_of
 from shardrec.trainer.study.intervals import Labelled
-from shardrec.trainer.tasks.ranking import RankingTask
+from shardrec.trainer.tasks.ranking.labels import target_of
 
 _MOST_SCANNED = 1 << 22
 _PLACES = 64
@@ -21,23 +23,22 @@ _MOST_VALUES = 1 << 24
 _CHUNK_ROWS = 1 << 14
 
 
-def target_columns(task: RankingTask) -> list[str]:
-    return [*task.target.columns(), *filter(None, [task.config.data.group])]
+def target_columns(config: Config) -> list[str]:
+    return [*target_of(config).columns(), *filter(None, [config.data.group])]
 
 
-def has_negatives(task: RankingTask, addresses: Sequence[str]) -> bool:
+def has_negatives(config: Config, data: Dataset) -> bool:
     """Under `negatives.draw`, data may hold only positives, which say nothing without drawn negatives."""
-    label = task.target.label
-    if not task.config.negatives.draw:
+    label = config.data.label
+    if not config.negatives.draw:
         return True
-    if label not in task.dataset(addresses).types:
+    if label not in data.types:
         return False
-    return bool((columns.labels(label, draw(task, addresses, [label], _MOST_SCANNED)[label], True) < 1).any())
+    return bool((columns.labels(label, draw(data, [label], _MOST_SCANNED)[label], True) < 1).any())
 
 
-def draw(task: RankingTask, addresses: Sequence[str], names: Sequence[str], most: int) -> pa.RecordBatch:
+def draw(data: Dataset, names: Sequence[str], most: int) -> pa.RecordBatch:
     """About `most` random rows, or all. Of large data, only some evenly spaced spans are scanned."""
-    data = task.dataset(addresses)
     data.require(names)
     types = {name: data.common_type(name) for name in names}
     source = ParquetSource(data, names, lambda batch: Rows({n: batch[n].cast(t) for n, t in types.items()}, len(batch)))
@@ -50,8 +51,8 @@ def draw(task: RankingTask, addresses: Sequence[str], names: Sequence[str], most
     return pa.record_batch(Rows.concat(parts).columns)
 
 
-def labelled(task: RankingTask, batch: pa.RecordBatch) -> Labelled:
-    target, group = task.target, task.config.data.group
+def labelled(config: Config, batch: pa.RecordBatch) -> Labelled:
+    target, group = target_of(config), config.data.group
     labels = columns.labels(target.label, batch[target.label], target.binary)
     weights = columns.weights(target.weight, batch[target.weight]) if target.weight else np.ones(len(batch))
     units = np.arange(len(batch))
@@ -74,13 +75,7 @@ class BatchSource:
                 yield self.encode(self.batch.slice(first, min(_CHUNK_ROWS, stop - first)))
 
 
-def predictions_for(task: RankingTask, engine: Engine, source: Source) -> Iterator[tuple[Rows, np.ndarray]]:
-    """This rank's rows, with their logits or predicted values."""
-    for rows, result in task.infer(engine, source):
-        assert result.predictions is not None
-        yield rows, result.predictions.cpu().numpy()
-
-
-def predict_batch(task: RankingTask, engine: Engine, batch: pa.RecordBatch) -> np.ndarray:
-    source = BatchSource(batch, task.features.encode, len(batch))
-    return np.concatenate([predictions for _, predictions in predictions_for(task, engine, source)])
+def predict_batch(run: Run, batch: pa.RecordBatch) -> np.ndarray:
+    """The rows' logits or predicted values."""
+    source = BatchSource(batch, run.fitted.features.encode, len(batch))
+    return np.concatenate([predictions for _, predictions in run.inference().predictions(source)])

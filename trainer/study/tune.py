@@ -1,12 +1,12 @@
 """`shardrec tune`: a search over settings, judged on the validation data alone."""
 
 import logging
-from functools import partial
 from typing import Any
 
 from shardrec.models.errors import UserError, import_extra
 from shardrec.models.options import Affects
 from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.trainer.build import fit_task, monitored_metric, total_steps
 from shardrec.trainer.config.comparing import settings
 from shardrec.trainer.config.files import dump_yaml
 from shardrec.trainer.config.loading import from_stored, override
@@ -16,9 +16,8 @@ from shardrec.trainer.config.trees import as_tree
 from shardrec.trainer.data.fingerprint import changes, fingerprints
 from shardrec.trainer.io.addresses import below
 from shardrec.trainer.io.storage import Location
-from shardrec.trainer.loop import total_steps
-from shardrec.trainer.metrics.direction import cost
-from shardrec.trainer.metrics.pointwise import Metrics
+from shardrec.trainer.loop import Hooks, Loop
+from shardrec.trainer.metrics.metric import Metrics
 from shardrec.trainer.run import hardware
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.run.preemption import Preempted
@@ -27,7 +26,7 @@ from shardrec.trainer.study.folder import FITTING, study_folder
 from shardrec.trainer.study.optuna_search import OptunaSearch, Trial
 from shardrec.trainer.study.results import Search
 from shardrec.trainer.study.space import default_space, value_of
-from shardrec.trainer.train import fitted_task, train
+from shardrec.trainer.train import train
 
 FORMAT = 1
 _VALIDATIONS = 4
@@ -70,19 +69,19 @@ class _Searcher:
         before, now = _defining(stored or self.record), _defining(self.record)
         for key in sorted(key for key in before | now if before.get(key) != now.get(key)):
             raise UserError(f"{root} holds another search: {key} differs. Give a new folder as out.")
-        task = fitted_task(self.config, ranks, self.features if stored else None)
-        files = [file for data in (config.data.train, config.data.valid) for file in task.dataset(data).files]
+        fitted = fit_task(self.config, ranks, self.features if stored else None)
+        files = [file for data in (config.data.train, config.data.valid) for file in fitted.data[data].files]
         self.record["files"] = fingerprints(files, ranks, stored["files"] if stored else {})
         if stored and (changed := changes(stored["files"], self.record["files"])):
             raise UserError(f"{root} holds a search on other data: {changed[0]}. Give a new folder as out.")
         if not stored:
-            ranks.from_leader(lambda: task.save(self.features))
-        self.resolved, train = task.resolved, task.resolved.train
+            ranks.from_leader(lambda: fitted.save(self.features))
+        self.resolved, train = fitted.resolved, fitted.resolved.train
         same_steps = not space.keys() & {"train.batch_size", "train.epochs", "train.max_steps"}
         if train.epochs < 3 and same_steps and not train.validate_every:  # To prune before the end.
-            self.config = override(self.config, {"train.validate_every": -(-total_steps(task) // _VALIDATIONS)})
-        self.metric = train.monitor
-        self.cost = partial(cost, self.metric)
+            self.config = override(self.config, {"train.validate_every": -(-total_steps(fitted) // _VALIDATIONS)})
+        metric = monitored_metric(fitted)
+        self.metric, self.cost = metric.name, metric.cost
         self.space = self.record["space"] = stored["space"] if stored else space or default_space(self.resolved)
         self.trials: list[Trial] = stored["trials"] if stored else []
         self.search = OptunaSearch(self.space, self.cost, train.seed)
@@ -117,9 +116,9 @@ class _Searcher:
             config = override(self.config, trial["settings"] | {"out": self._run(trial)})
         except UserError as error:  # Settings that are each valid may not go together.
             return self._fail(trial, error)
-        fitted = self.features if settings(config, FITTING) == settings(self.config, FITTING) else None
+        features = self.features if settings(config, FITTING) == settings(self.config, FITTING) else None
         try:
-            metrics = train(config, fitted=fitted, on_validation=self._validated)
+            metrics = train(config, features, Hooks(after_validation=self._validated))
             trial |= {"state": "complete", "value": metrics["valid"][self.metric]}
         except _Pruned:
             log.info("Pruned.")
@@ -135,10 +134,10 @@ class _Searcher:
         log.warning(f"trial {trial['number']} failed: {error}")
         trial |= {"state": "failed", "fault": str(error)}
 
-    def _validated(self, step: int, metrics: Metrics) -> None:
+    def _validated(self, loop: Loop, metrics: Metrics) -> None:
         if metrics.get(self.metric) is None:
             raise UserError(f"{self.metric} is undefined on data.valid, so trials cannot be judged. Set train.monitor.")
-        self.trials[-1]["history"][str(step)] = metrics[self.metric]
+        self.trials[-1]["history"][str(loop.progress.step)] = metrics[self.metric]
         self._write_record()
         if self.ranks.from_leader(lambda: self.search.should_prune(self.trials)):
             raise _Pruned

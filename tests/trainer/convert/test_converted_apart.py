@@ -10,7 +10,7 @@ import pytest
 from shardrec.launch import api
 from shardrec.models.errors import UserError
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.train import fitted_task
+from shardrec.trainer.build import fit_task
 from tests.support.runs import make_config
 
 VALUES = {
@@ -89,7 +89,7 @@ def test_lists_that_were_left_as_text_are_not_taken_for_single_items(trained, tm
 def test_training_files_that_were_converted_apart_give_one_vocabulary(trained, tmp_path, order):
     narrow = convert(tmp_path, "narrow", combinations(member=["True", "False"], genres=["drama"], seen=["7", "8"]))
     files = [str(narrow), str(trained / "train")][::order]
-    features = fitted_task(config(narrow, data__train=files), Ranks()).features
+    features = fit_task(config(narrow, data__train=files), Ranks()).features
     assert set(features.spaces["member"].ids().to_pylist()) == set(VALUES["member"])
     assert set(features.spaces["genres"].ids().to_pylist()) == {"drama", "crime", "war"}
     assert features.is_list("genres") and features.is_list("seen")
@@ -102,7 +102,7 @@ def test_the_next_day_trains_the_same_rows(trained, tmp_path):
     later = convert(
         tmp_path, "later", combinations(member=["True", "False"], mobile=["True", "False", "new"], genres=["drama"])
     )
-    features = fitted_task(config(later, start_from=trained / "run"), Ranks()).features
+    features = fit_task(config(later, start_from=trained / "run"), Ranks()).features
     mobile = features.spaces["mobile"]
     assert mobile.size == 3
     assert list(mobile.encode("", pa.array(["True", "False"]))) == list(mobile.encode("", pa.array([True, False])))

@@ -16,7 +16,7 @@ import torch
 from shardrec.models.errors import UserError
 from shardrec.sharding import slices
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.build import load_run
+from shardrec.trainer.build import Run
 from shardrec.trainer.export import tables
 from shardrec.trainer.export.scorer import Scorer
 from shardrec.trainer.jobs import export as export_job
@@ -99,7 +99,7 @@ def test_tables_saved_in_pieces_are_joined_block_by_block(placement, tmp_path, m
     export(tmp_path / "run", tmp_path / "export")
     assert max(sum(len(shard.tensor) for shard in parts) for parts in held) == 5
     stored = safetensors.torch.load_file(tmp_path / "export" / "tables.safetensors")
-    for shard in load_run(tmp_path / "run")[1].shards():
+    for shard in Run.load(tmp_path / "run").engine.shards():
         assert torch.equal(stored[f"values/{shard.table}"], shard.tensor)
 
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.build import fit_task
 from shardrec.trainer.data.rows import Ragged
 from shardrec.trainer.export import onnx_features
 from shardrec.trainer.export.onnx_graph import ML_DOMAIN, ML_OPSET, OPSET, Graph
 from shardrec.trainer.export.onnx_inputs import onnx_feeds
-from shardrec.trainer.train import fitted_task
 from tests.support.runs import make_config, write
 
 # The least int64 stands for a missing id in a hashed table's input.
@@ -105,7 +105,7 @@ def assert_encodes_alike(features, table):
 
 
 def fitted(folder, table, features):
-    return fitted_task(make_config(write(folder / "train.parquet", table), features=features), Ranks()).features
+    return fit_task(make_config(write(folder / "train.parquet", table), features=features), Ranks()).features
 
 
 @settings(max_examples=100)

@@ -14,8 +14,8 @@ from shardrec.models.model import Output
 from shardrec.models.options import FieldOptions
 from shardrec.sharding.batch import id_order, look_up
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.build import fit_task, make_network
 from shardrec.trainer.data.batches import collate
-from shardrec.trainer.train import fitted_task
 from tests.support.runs import make_config, write
 from tests.support.weights import trained
 
@@ -38,8 +38,8 @@ class Seen:
         data = write(folder / "train.parquet", {name: 2 * values for name, values in COLUMNS.items()})
         model = {"name": "dnn", "width": WIDTH}
         config = make_config(data, features=features, model=model, tables__regularisation=regularisation)
-        task = fitted_task(config, Ranks())
-        self.features, self.model = task.features, task.network(training=False).model
+        fitted = fit_task(config, Ranks())
+        self.features, self.model = fitted.features, make_network(fitted, training=False).model
         self.tables = {table.name: torch.randn(table.rows, table.stored_width) for table in self.model.tables}
         self.rows = self.features.encode(pa.record_batch(COLUMNS))
         batch = collate(self.rows, [lookup.feature for lookup in id_order(self.model.lookups)])

@@ -6,12 +6,13 @@ import pytest
 
 from shardrec.models.inputs import MISSING_ROW, NUMBERS, UNSEEN_ROW
 from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.trainer.build import fit_task
 from shardrec.trainer.config.features import Feature
 from shardrec.trainer.data import files
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.features.counting import KeyCounter
 from shardrec.trainer.features.fit import fit_features
-from shardrec.trainer.train import fitted_task
+from shardrec.trainer.tasks.ranking import drawn_negatives
 from tests.support.logs import click_log, encoded, fitted, readings
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config, write
@@ -69,7 +70,7 @@ def test_a_drawn_negative_takes_both_readings_from_its_item(tmp_path, random):
     items = random.integers(200, size=3000)
     data = write(tmp_path / "a.parquet", {"user": random.integers(300, size=3000), "item": items, "price": 7 * items})
     negatives = {"draw": 1, "user": "user", "item": "item", "item_features": ["price"]}
-    assert fitted_task(make_config(data, negatives=negatives), Ranks()).negatives.names == [
+    assert drawn_negatives.negatives(fit_task(make_config(data, negatives=negatives), Ranks())).names == [
         "item",
         "price",
         "price:number",

@@ -6,10 +6,10 @@ import pytest
 
 from shardrec.models.errors import UserError
 from shardrec.sharding.distributed.ranks import join
+from shardrec.trainer.build import fit_task
 from shardrec.trainer.features.store import load_features, save_features
 from shardrec.trainer.features.trees import boost, fit_trees
 from shardrec.trainer.io.storage import Location
-from shardrec.trainer.train import fitted_task
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config, write
 from tests.support.weights import trained
@@ -53,7 +53,7 @@ def test_gbdt_lr_learns_what_lr_cannot(tmp_path):
 
 
 def fitted(config):
-    return fitted_task(config, join()).features
+    return fit_task(config, join()).features
 
 
 def test_any_model_gets_the_same_trees_on_any_ranks_and_from_disk(tmp_path):

@@ -46,7 +46,7 @@ def test_a_column_that_fills_later_is_learned_on_the_next_day(tmp_path):
     trained(write(tmp_path / "1.parquet", first), tmp_path / "first")
     settings = {"start_from": tmp_path / "first", "data__test": second, "train__epochs": 3}
     assert trained(second, tmp_path / "second", **settings)["test"]["auc"] > 0.85
-    assert not open_run(tmp_path / "second").features.is_constant("kind")
+    assert not open_run(tmp_path / "second").fitted.features.is_constant("kind")
 
 
 def test_a_number_is_never_extrapolated(tmp_path):

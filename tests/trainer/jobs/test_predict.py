@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from shardrec.launch import api
 from shardrec.launch.cli import app
 from shardrec.models.errors import UserError
-from shardrec.trainer.build import load_run
+from shardrec.trainer.build import Run
 from shardrec.trainer.jobs.export import export
 from shardrec.trainer.jobs.scoring import evaluate, predict
 from shardrec.trainer.run.mapped_engine import MappedEngine
@@ -82,7 +82,7 @@ def test_a_model_without_tables_scores_on_several_ranks(tmp_path):
 def test_tables_larger_than_memory_are_mapped_or_refused(deepfm, tmp_path, monkeypatch):
     in_memory = evaluate(deepfm / "run", deepfm / "data")
     monkeypatch.setattr("shardrec.trainer.build.free_memory", lambda device: 1000)
-    assert isinstance(load_run(deepfm / "run")[1], MappedEngine)
+    assert isinstance(Run.load(deepfm / "run").engine, MappedEngine)
     assert evaluate(deepfm / "run", deepfm / "data") == in_memory
     predict(deepfm / "run", deepfm / "data", tmp_path / "out", ["key"])
     assert_scored(tmp_path / "out", deepfm / "run")

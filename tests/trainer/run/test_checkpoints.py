@@ -38,16 +38,16 @@ def test_training_goes_on_while_a_copy_is_written(clicks, tmp_path, monkeypatch)
         return save(*arguments)
 
     trained_on, save = threading.Event(), slices.save
-    with mock.patch.object(slices, "save", slow_save), after_step(5, crash), pytest.raises(ZeroDivisionError):
-        train(small(clicks, tmp_path / "overlapped"))
+    with mock.patch.object(slices, "save", slow_save), pytest.raises(ZeroDivisionError):
+        train(small(clicks, tmp_path / "overlapped"), hooks=after_step(5, crash))
 
     def crash_once_saved(loop):
         assert not loop.checkpoints.busy() and latest(tmp_path / "blocking")
         raise ZeroDivisionError
 
     monkeypatch.setattr(checkpoints, "spare_bytes", lambda _: 1000)
-    with after_step(4, crash_once_saved), pytest.raises(ZeroDivisionError):
-        train(small(clicks, tmp_path / "blocking"))
+    with pytest.raises(ZeroDivisionError):
+        train(small(clicks, tmp_path / "blocking"), hooks=after_step(4, crash_once_saved))
     assert_same_state(state(tmp_path / "overlapped"), state(tmp_path / "blocking"))
 
 
@@ -59,8 +59,8 @@ def run_out_of_space(config):
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     train(override(config, {"out": f"{config.out}-unbroken"}))
-    with after_step(4, fill), pytest.raises(UserError, match=r"step-0*6/tables-.*cannot write"):
-        train(config)
+    with pytest.raises(UserError, match=r"step-0*6/tables-.*cannot write"):
+        train(config, hooks=after_step(4, fill))
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     join().barrier()
     left = [child.name for child in latest(config.out).folder.parent.children()]
@@ -87,8 +87,7 @@ def test_no_save_waits_for_the_deletion_of_the_last(clicks, tmp_path, monkeypatc
     trained_on, delete, seen = threading.Event(), Location.delete, []
     monkeypatch.setattr(Location, "delete", slow_delete)
     monkeypatch.setattr(checkpoints, "spare_bytes", lambda _: 1000)
-    with after_step(8, look):
-        train(small(clicks, tmp_path / "run"))
+    train(small(clicks, tmp_path / "run"), hooks=after_step(8, look))
     assert seen == ["step-000000003", "step-000000006"] and folders(tmp_path / "run") == ["step-000000010"]
 
 

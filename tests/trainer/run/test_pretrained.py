@@ -38,7 +38,7 @@ def features(start, **settings):
 
 
 def vectors_of(run, ids, table="item"):
-    return stored_table(run, table)[open_run(run).features.spaces[table].rows_of(np.asarray(ids))]
+    return stored_table(run, table)[open_run(run).fitted.features.spaces[table].rows_of(np.asarray(ids))]
 
 
 @pytest.mark.parametrize(("ranks", "optimizer"), [(1, "adam"), (2, "rowwise_adagrad")])
@@ -58,7 +58,7 @@ def test_a_trainable_table_moves_the_ids_that_it_sees_and_adds_new_ones(tmp_path
     assert (found[:150] != VECTORS[:150]).any(axis=1).all()
     assert abs((found[:150] * VECTORS[:150]).sum() / np.square(VECTORS[:150]).sum() - 1) < 0.02  # No decay.
     np.testing.assert_array_equal(found[150:300], VECTORS[150:])
-    assert open_run(tmp_path / "run").features.spaces["item"].size == 302
+    assert open_run(tmp_path / "run").fitted.features.spaces["item"].size == 302
 
 
 def test_a_run_needs_its_source_no_longer(tmp_path, data, vectors):

@@ -13,14 +13,15 @@ import torch
 from shardrec.launch.local import on_ranks
 from shardrec.models.errors import UserError
 from shardrec.sharding.distributed.ranks import join
+from shardrec.trainer.build import training_engine
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.features.counting import KeyCounter
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.jobs.scoring import evaluate
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.run.preemption import Preempted
-from shardrec.trainer.tasks import task
-from shardrec.trainer.train import open_task, train, training_engine
+from shardrec.trainer.tasks import inference
+from shardrec.trainer.train import prepare_folder, train
 from tests.support.ranks import run_ranks
 from tests.support.resuming import after_step, assemble, assert_same_state, latest, state, tables, train_and_die
 from tests.support.runs import make_config, write
@@ -54,8 +55,8 @@ def test_a_resumed_run_stops_early_at_the_same_step(clicks, tmp_path):
     end = latest(tmp_path / "unbroken").progress["step"]
     assert end < 90
     config = ten_steps(clicks, tmp_path / "run", checkpoint__every_steps=1, **changes)
-    with after_step(end, lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
-        train(config)
+    with pytest.raises(ZeroDivisionError):
+        train(config, hooks=after_step(end, lambda _: 1 / 0))
     assert latest(config.out).progress["stale"] == 2
     train(config)
     assert_same_state(state(config.out), state(tmp_path / "unbroken"))
@@ -104,7 +105,7 @@ def two_tables(folder, rows=10_007, **changes):
 
 
 def restored(config):
-    engine = training_engine(open_task(config, RunFolder(config.out), join(), resuming=True))
+    engine = training_engine(prepare_folder(config, RunFolder(config.out), join(), resuming=True))
     latest(config.out).restore(engine)
     pieces = [(s.table, s.part, s.row, s.column, s.tensor.clone()) for s in engine.shards()]
     return pieces, engine.dense_state(), evaluate(config.out, config.data.train)
@@ -197,9 +198,9 @@ def test_after_sigterm_in_feature_fitting_the_next_job_starts_afresh(clicks, tmp
 def stopped_twice(config):
     """Only one rank hears the signal: first while it trains, and then during a validation."""
     train(override(config, {"out": f"{config.out}-unbroken"}))
-    with after_step(1, terminate_last_rank), pytest.raises(Preempted, match="at step 1"):
-        train(config)
-    infer, batches = task.Task.infer, []
+    with pytest.raises(Preempted, match="at step 1"):
+        train(config, hooks=after_step(1, terminate_last_rank))
+    infer, batches = inference.Inference.results, []
 
     def interrupted(*arguments, **options):
         for result in infer(*arguments, **options):
@@ -208,8 +209,8 @@ def stopped_twice(config):
             yield result
 
     with (
-        mock.patch.dict(task.INFERENCE_BATCH, cpu=10),
-        mock.patch.object(task.Task, "infer", interrupted),
+        mock.patch.dict(inference.INFERENCE_BATCH, cpu=10),
+        mock.patch.object(inference.Inference, "results", interrupted),
         pytest.raises(Preempted, match="at step 10"),
     ):
         train(config)

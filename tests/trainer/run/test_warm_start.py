@@ -49,11 +49,14 @@ def test_old_ids_keep_their_rows_and_state_and_new_ids_get_their_own(tmp_path, m
     assert contents(monday) == before
 
     old, new = open_run(monday), open_run(run)
-    assert new.features.numbers == old.features.numbers
-    assert new.features.spaces["item"].ids().to_pylist()[:40] == old.features.spaces["item"].ids().to_pylist()
-    rows = new.features.encode(pa.record_batch(columns))
+    assert new.fitted.features.numbers == old.fitted.features.numbers
+    assert (
+        new.fitted.features.spaces["item"].ids().to_pylist()[:40]
+        == old.fitted.features.spaces["item"].ids().to_pylist()
+    )
+    rows = new.fitted.features.encode(pa.record_batch(columns))
     for table in ("item", "item_shop"):
-        assert new.features.spaces[table].size == 70
+        assert new.fitted.features.spaces[table].size == 70
         assert len(set(rows[table])) == 40 and rows[table].min() >= 2
         idle = np.setdiff1d(np.arange(2, 42), rows[table])
         state = [stored_table(folder, table, "momentum1") for folder in (monday, run)]

@@ -7,11 +7,13 @@ import pytest
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, NUMBERS, WEIGHT
 from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.trainer.build import fit_task, training_examples
 from shardrec.trainer.data.rows import Ragged, Rows
 from shardrec.trainer.sampling import negatives
 from shardrec.trainer.sampling.negatives import down_sampler
 from shardrec.trainer.sampling.pairs import PairFilter
-from shardrec.trainer.train import fitted_task
+from shardrec.trainer.tasks.catalog import TASKS
+from shardrec.trainer.tasks.ranking import drawn_negatives
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config, write
 from tests.support.weights import trained
@@ -47,9 +49,9 @@ def config(tmp_path, pairs):
 
 
 def epoch(config, seed=0):
-    task = fitted_task(config, join())
-    positives = Rows.concat(list(task.source().read([(0, task.source().rows)])))
-    return task.features, task.sampler().apply(positives, np.random.default_rng(seed))
+    fitted = fit_task(config, join())
+    positives = Rows.concat(list(training_examples(fitted).source.read([(0, training_examples(fitted).source.rows)])))
+    return fitted.features, training_examples(fitted).sampler.apply(positives, np.random.default_rng(seed))
 
 
 def raw(features, rows, name):
@@ -130,7 +132,7 @@ def test_a_negative_has_its_item_s_sellers_in_their_shares(tmp_path, monkeypatch
     assert np.abs(np.bincount(item, seller % 2) / np.bincount(item) - 0.3).max() < 0.25
     for name in ("country", "hour"):
         np.testing.assert_array_equal(drawn[name], np.tile(rows[name][:8000], 3))
-    assert len(fitted_task(config, Ranks()).negatives.items) == (8000 if kept_rows > 8000 else 60 * 32)
+    assert len(drawn_negatives.negatives(fit_task(config, Ranks())).items) == (8000 if kept_rows > 8000 else 60 * 32)
 
 
 def test_a_feature_that_goes_with_user_and_item_alike_must_be_placed(tmp_path):
@@ -140,8 +142,10 @@ def test_a_feature_that_goes_with_user_and_item_alike_must_be_placed(tmp_path):
     with pytest.raises(
         UserError, match=r'whether "distance" should.*item_features=\[seller_id,depot_id,used,price,tags\]'
     ):
-        fitted_task(make_config(data, negatives=DRAW), Ranks())
-    assert fitted_task(make_config(data, negatives=DRAW | {"item_features": ["used"]}), Ranks()).negatives.names == [
+        fit_task(make_config(data, negatives=DRAW), Ranks())
+    assert drawn_negatives.negatives(
+        fit_task(make_config(data, negatives=DRAW | {"item_features": ["used"]}), Ranks())
+    ).names == [
         "item",
         "used",
     ]
@@ -155,7 +159,7 @@ def test_a_user_who_has_every_item_gets_no_negative(tmp_path):
 
 def test_the_regulariser_counts_the_uses_by_negatives(tmp_path):
     data = write(tmp_path / "train.parquet", {"user": np.arange(100), "item": [5] * 90 + [6] * 10})
-    counts = fitted_task(make_config(data, negatives=DRAW), Ranks()).counts()
+    counts = TASKS["ranking"].counts(fit_task(make_config(data, negatives=DRAW), Ranks()))
     assert counts["item"].tolist() == [0, 0, 90 + 150, 10 + 150]
 
 

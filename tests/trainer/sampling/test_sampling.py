@@ -13,15 +13,17 @@ from shardrec.models.retrieval.catalog import PinSageOptions, SkipGramOptions
 from shardrec.models.retrieval.objectives import CANDIDATES, COUNTED, LOG_EXPECTED, PAIRS
 from shardrec.models.retrieval.pinsage import OWN, QUERIES, layer_keys
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.build import fit_task, training_examples
 from shardrec.trainer.data.rows import Ragged, Rows
 from shardrec.trainer.features.ids import IdSpace
-from shardrec.trainer.features.items import similar_items
 from shardrec.trainer.sampling.graph import WALKS, Graph, Walks
 from shardrec.trainer.sampling.neighbours import Neighbours
 from shardrec.trainer.sampling.sessions import Sessions, consecutive, split
 from shardrec.trainer.sampling.weighted import WeightedSampler
 from shardrec.trainer.sampling.windows import session_blocks, walk_blocks
-from shardrec.trainer.train import fitted_task
+from shardrec.trainer.tasks.item_embeddings.pinsage import neighbours_of
+from shardrec.trainer.tasks.retrieval import item_space
+from shardrec.trainer.tasks.sides import similar_items
 from tests.support.runs import make_config, write
 from tests.support.tastes import communities, watches
 
@@ -177,10 +179,10 @@ def test_similar_items_share_the_most_leading_features():
 def test_youtube_reports_the_chance_with_which_it_really_draws(tmp_path):
     rows = watches(300, 0)
     config = make_config(write(tmp_path / "a.parquet", rows), model__name="youtube_dnn", model__negatives=60_000)
-    task = fitted_task(config, Ranks())
-    drawn = task.sampler().apply(next(task.source().read([(0, 4)])), rng())
+    fitted = fit_task(config, Ranks())
+    drawn = training_examples(fitted).sampler.apply(next(training_examples(fitted).source.read([(0, 4)])), rng())
     labels = Counter(item for item, label in zip(rows["item"], rows["label"]) if label)
-    chances = np.array([0, 0, *((labels[item] + 1) ** 0.75 for item in task.space.ids().to_pylist())])
+    chances = np.array([0, 0, *((labels[item] + 1) ** 0.75 for item in item_space(fitted).ids().to_pylist())])
     negatives = drawn[CANDIDATES][4:]
     assert_drawn_from(negatives, chances)
     np.testing.assert_allclose(np.exp(drawn[LOG_EXPECTED]), 60_000 * chances[negatives] / chances.sum(), rtol=1e-5)
@@ -192,8 +194,11 @@ def test_airbnb_adds_the_booking_and_negatives_from_the_market(tmp_path):
     config = make_config(
         write(tmp_path / "a.parquet", sessions), model__name="airbnb", data__items=items, model__market_negatives=1.5
     )
-    task = fitted_task(config, Ranks())
-    drawn, ids = task.sampler().apply(next(task.source().read([(0, 2000)])), rng()), np.append([0, 0], task.space.keys)
+    fitted = fit_task(config, Ranks())
+    drawn, ids = (
+        training_examples(fitted).sampler.apply(next(training_examples(fitted).source.read([(0, 2000)])), rng()),
+        np.append([0, 0], item_space(fitted).keys),
+    )
     centres, own = ids[drawn["item"].values], ids[drawn["item:own"].values].reshape(-1, 3)
     weights = drawn[PAIRS][..., -3:].reshape(-1, 3)
 
@@ -211,13 +216,15 @@ def test_airbnb_adds_the_booking_and_negatives_from_the_market(tmp_path):
 def test_pinsage_takes_one_more_hard_negative_each_epoch(tmp_path):
     communities(tmp_path)
     config = make_config(tmp_path / "edges.parquet", model__name="pinsage", model__hard_rank=12, model__negatives=50)
-    task = fitted_task(config, Ranks())
+    fitted = fit_task(config, Ranks())
     for epoch, count in enumerate([0, 1, 2, 2]):
-        drawn = task.sampler().apply(next(task.source().read([(0, 100)], (0, epoch))), rng())
+        drawn = training_examples(fitted).sampler.apply(
+            next(training_examples(fitted).source.read([(0, 100)], (0, epoch))), rng()
+        )
         nodes = drawn["item"].values
         queries, hard = nodes[drawn[QUERIES]], nodes[drawn[OWN][:, 1:]]
         assert hard.shape == (100, count) and drawn[COUNTED].shape == (100, count + 50)
-        assert (hard[:, :, None] == task.neighbours.hard[queries][:, None]).any(axis=2).all()
+        assert (hard[:, :, None] == neighbours_of(fitted).hard[queries][:, None]).any(axis=2).all()
         counted = drawn[COUNTED][:, :count]
-        assert not (hard[:, :, None] == task.neighbours.nodes[queries][:, None]).any(axis=2)[counted].any()
+        assert not (hard[:, :, None] == neighbours_of(fitted).nodes[queries][:, None]).any(axis=2)[counted].any()
         assert counted.sum() >= 80 * count

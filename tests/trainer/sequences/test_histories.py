@@ -9,14 +9,15 @@ import torch
 
 from shardrec.models.errors import UserError
 from shardrec.sharding.distributed.ranks import join
+from shardrec.trainer.build import training_examples
 from shardrec.trainer.config.loading import load_config
-from shardrec.trainer.data.batches import steps
 from shardrec.trainer.data.partition import EpochPartition
+from shardrec.trainer.data.stream import steps
 from shardrec.trainer.jobs.scoring import predict
 from shardrec.trainer.sequences.build import sequences
-from shardrec.trainer.train import fitted_task, train, training_engine
+from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
-from tests.support.runs import make_config, write
+from tests.support.runs import begun, make_config, write
 
 SMALL = {"model__width": 4, "model__hidden": [8], "train__batch_size": 16}
 
@@ -34,12 +35,11 @@ def rows_with(lengths, seed=0):
 
 
 def started(config):
-    task = fitted_task(config, join())
-    engine = training_engine(task)
-    task.start(engine)
+    run = begun(config, join())
+    engine = run.engine
     engine.set_table_rate(0.1)
-    partition = EpochPartition([(0, task.source().rows)], config.train.batch_size, task.ranks.size)
-    return engine, [step.batch for step in steps(task.source(), partition, engine.network, task.ranks)]
+    partition = EpochPartition([(0, run.fitted.train.rows)], config.train.batch_size, run.ranks.size)
+    return engine, [step.batch for step in steps(training_examples(run.fitted), partition, engine.network, run.ranks)]
 
 
 def train_and_score(config, data, out):

@@ -17,9 +17,8 @@ from shardrec.trainer.config.loading import load_config, override
 from shardrec.trainer.study.candidates import candidates
 from shardrec.trainer.study.compare import compare
 from shardrec.trainer.study.intervals import Labelled, estimate
-from shardrec.trainer.tasks.ranking import RankingTask
 from tests.support.ranks import run_ranks
-from tests.support.runs import make_config, write
+from tests.support.runs import counted_fits, make_config, write
 from tests.support.tastes import communities
 
 BASE = ["data.train=t", "data.valid=v", "out=o"]
@@ -103,8 +102,7 @@ def test_one_fit_one_table_and_a_rerun_trains_nothing(tmp_path, monkeypatch):
     for name, rows in {"train": 2000, "test": 500}.items():
         a, b = random.integers(0, 4, (2, rows))
         write(tmp_path / f"{name}.parquet", {"a": a, "b": b, "label": (a + b) % 2 ^ (random.random(rows) < 0.1)})
-    fits, fit = [], RankingTask.fit
-    monkeypatch.setattr(RankingTask, "fit", lambda task: fits.append(fit(task)))
+    fits = counted_fits(monkeypatch)
     words = [f"data.{name}={tmp_path}/{name}.parquet" for name in ("train", "test")] + [f"out={tmp_path}/out"]
     words += ["tables.backend=plain", "train.epochs=4", "train.batch_size=100", "model.width=4"]
     result = api.compare(*words, models=["fm", "dnn"])

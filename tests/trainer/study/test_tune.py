@@ -1,7 +1,6 @@
 """`shardrec tune`."""
 
 import json
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,13 +9,15 @@ from typer.testing import CliRunner
 from shardrec.launch import api
 from shardrec.launch.cli import app
 from shardrec.models.errors import UserError
+from shardrec.trainer.build import Run
 from shardrec.trainer.config.loading import load_config
-from shardrec.trainer.metrics.direction import cost
+from shardrec.trainer.metrics.metric import find_metric
+from shardrec.trainer.metrics.pointwise import BinaryMetrics
 from shardrec.trainer.study.optuna_search import OptunaSearch
 from shardrec.trainer.study.space import checked_space, default_space, parse_space
 from shardrec.trainer.study.tune import tune
-from shardrec.trainer.tasks.ranking import RankingTask
 from tests.support.ranks import run_ranks
+from tests.support.runs import counted_fits
 
 BASE = ["data.train=t", "data.valid=v", "out=o"]
 SPACE = {"tables.lr": (1e-5, 0.1)}
@@ -57,7 +58,7 @@ def test_a_bad_space_is_refused(word, message):
 
 def test_non_tries_each_set_of_operations_once():
     space = default_space(load_config(*BASE, "model.name=non"))
-    search, trials = OptunaSearch(space, partial(cost, "auc"), 0), []
+    search, trials = OptunaSearch(space, find_metric("auc", BinaryMetrics.METRICS).cost, 0), []
     while settings := search.suggest(trials):
         trials.append({"settings": settings, "state": "complete", "value": len(str(settings)), "history": {}})
     assert list(space) == ["model.operations"]
@@ -76,7 +77,10 @@ def test_pruning_follows_the_metrics_direction(metric, pruned):
             "history": dict.fromkeys(range(validations), value),
         }
 
-    search, done = OptunaSearch({"k": {"low": 0, "high": 5}}, partial(cost, metric), 0), [trial(1), trial(2), trial(3)]
+    search, done = (
+        OptunaSearch({"k": {"low": 0, "high": 5}}, find_metric(metric, BinaryMetrics.METRICS).cost, 0),
+        [trial(1), trial(2), trial(3)],
+    )
     assert [v for v in (-1, 1, 4) if search.should_prune([*done, trial(v, "running")])] == pruned
     assert not any(search.should_prune([*done, trial(v, "running", 1)]) for v in (0, 4))
 
@@ -87,16 +91,15 @@ def test_a_search_prunes_resumes_and_writes_the_best_config(clicks, tmp_path, mo
             *words(clicks, tmp_path / out), "tables.backend=plain", "tables.lr=0.001", space=space, trials=trials
         )
 
-    fits, fit, judged, evaluate = [], RankingTask.fit, [], RankingTask.evaluate
-    monkeypatch.setattr(RankingTask, "fit", lambda task: fits.append(fit(task)))
+    fits, judged, evaluate = counted_fits(monkeypatch), [], Run.evaluate
 
-    def watched(task, engine, data, most_steps=None):
+    def watched(run, data, *others):
         judged.append(Path(data[0]).name)
         if len(judged) == stop:
             raise KeyboardInterrupt
-        return evaluate(task, engine, data, most_steps)
+        return evaluate(run, data, *others)
 
-    monkeypatch.setattr(RankingTask, "evaluate", watched)
+    monkeypatch.setattr(Run, "evaluate", watched)
     stop = 0
     whole = search("whole")
     assert len(fits) == 1 and set(judged) == {"valid"}

@@ -10,7 +10,7 @@ import pytest
 
 from shardrec.models.errors import UserError
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.train import fitted_task
+from shardrec.trainer.build import fit_task
 from tests.support.runs import make_config, write
 
 ROWS = 20_000
@@ -29,7 +29,7 @@ def split(folder):
 def test_training_data_that_holds_a_judged_file_is_refused(tmp_path, key, train):
     _, valid = split(tmp_path / "data")
     with pytest.raises(UserError, match=f"valid.parquet is in data.{key}, and also in data.train"):
-        fitted_task(make_config(tmp_path / "data" / train, **{f"data__{key}": valid}), Ranks())
+        fit_task(make_config(tmp_path / "data" / train, **{f"data__{key}": valid}), Ranks())
 
 
 @pytest.mark.parametrize("duplicate", [os.symlink, os.link, shutil.copy])
@@ -37,19 +37,19 @@ def test_a_link_or_a_copy_is_the_same_file(tmp_path, duplicate):
     train, _ = split(tmp_path)
     duplicate(train, tmp_path / "other.parquet")
     with pytest.raises(UserError, match=r"other.parquet is in data.valid, and also in data.train as .*train.parquet"):
-        fitted_task(make_config(train, data__valid=tmp_path / "other.parquet"), Ranks())
+        fit_task(make_config(train, data__valid=tmp_path / "other.parquet"), Ranks())
 
 
 def test_the_training_data_may_be_named_for_testing_but_not_for_validation(tmp_path, caplog):
     train, valid = split(tmp_path)
-    fitted_task(make_config(train, data__valid=valid, data__test=train), Ranks())
+    fit_task(make_config(train, data__valid=valid, data__test=train), Ranks())
     assert "the test metrics are those of the training data" in caplog.text
     with pytest.raises(UserError, match=r"also in data\.train"):
-        fitted_task(make_config(train, data__valid=train), Ranks())
+        fit_task(make_config(train, data__valid=train), Ranks())
 
 
 def named(tmp_path, caplog, columns, **changes):
-    fitted_task(make_config(write(tmp_path / "train.parquet", columns), **changes), Ranks())
+    fit_task(make_config(write(tmp_path / "train.parquet", columns), **changes), Ranks())
     return set(re.findall(r'Column "(\w+)" gives the label', caplog.text))
 
 

@@ -6,11 +6,11 @@ import pytest
 
 from shardrec.models.errors import UserError
 from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.trainer.build import fit_task
 from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.jobs.retrieve import retrieve
 from shardrec.trainer.jobs.scoring import evaluate
 from shardrec.trainer.sequences.build import sequences
-from shardrec.trainer.train import fitted_task
 from tests.support.ranks import run_ranks
 from tests.support.runs import make_config, write
 from tests.support.weights import trained
@@ -47,7 +47,7 @@ def data(tmp_path_factory):
 
 
 def chosen(data, **changes):
-    return {*fitted_task(make_config(data, model__name="youtube_dnn", **changes), join()).features.specs}
+    return {*fit_task(make_config(data, model__name="youtube_dnn", **changes), join()).features.specs}
 
 
 @pytest.mark.parametrize(("query", "candidates"), [([], ITEMS), (["device"], ITEMS / 2)])
@@ -82,8 +82,8 @@ def test_the_config_that_sequences_writes_is_refused_for_its_side_column(tmp_pat
     sequences(write(tmp_path / "log.parquet", log), tmp_path / "out", side="year")
     words = [tmp_path / "out/din.yaml", "model.name=youtube_dnn", "data.group="]
     with pytest.raises(UserError, match=r"features\.year=null"):
-        fitted_task(load_config(*words), Ranks())
-    specs = fitted_task(load_config(*words, "features.year=null"), Ranks()).features.specs
+        fit_task(load_config(*words), Ranks())
+    specs = fit_task(load_config(*words, "features.year=null"), Ranks()).features.specs
     assert specs.keys() == {"user", "item", "hist_item", "hist_year"}
 
 

@@ -8,13 +8,14 @@ import pytest
 
 from shardrec.models.errors import UserError
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.build import fit_task, training_examples
 from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.jobs.debug import debug
 from shardrec.trainer.jobs.retrieve import retrieve
 from shardrec.trainer.jobs.scoring import evaluate
 from shardrec.trainer.jobs.vectors import vectors
-from shardrec.trainer.train import fitted_task, train
+from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
 from tests.support.resuming import assert_same_state, state, train_and_die
 from tests.support.runs import make_config, write
@@ -145,7 +146,7 @@ def test_each_positive_row_is_read_once_with_its_age(tmp_path):
     config = make_config(
         write(tmp_path / "a.parquet", columns, row_group_size=9), model__name="youtube_dnn", model__time="day"
     )
-    source = fitted_task(config, Ranks()).source()
+    source = training_examples(fit_task(config, Ranks())).source
     ages = Rows.concat([*source.read([(0, 13), (13, source.rows)], (0, 0))])["@age"]
     np.testing.assert_allclose(np.sort(ages), np.arange(40) / 39, atol=1e-6)
 
@@ -165,9 +166,7 @@ def test_vectors_of_a_ranking_table(encoding, data, tmp_path):
     assert run_ranks(2, vectors, tmp_path / "run", tmp_path / "out.parquet", "user") == [501, 501]
     found = read_vectors(tmp_path / "out.parquet")
     rows = (
-        fitted_task(load_config(tmp_path / "run" / "config.yaml"), Ranks())
-        .features.spaces["user"]
-        .rows_of(np.arange(501))
+        fit_task(load_config(tmp_path / "run" / "config.yaml"), Ranks()).features.spaces["user"].rows_of(np.arange(501))
     )
     assert np.array_equal([found[user] for user in range(501)], stored_table(tmp_path / "run", "user")[rows, :5])
     with pytest.raises(UserError, match="ranking model"):
@@ -217,4 +216,4 @@ def test_mistakes_are_named(name, columns, changes, message, tmp_path):
     if "data__items" in changes:
         changes = changes | {"data__items": write(tmp_path / "items.parquet", changes["data__items"])}
     with pytest.raises(UserError, match=message):
-        fitted_task(make_config(write(tmp_path / "a.parquet", columns), model__name=name, **changes), Ranks())
+        fit_task(make_config(write(tmp_path / "a.parquet", columns), model__name=name, **changes), Ranks())

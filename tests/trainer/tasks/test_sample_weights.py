@@ -10,9 +10,10 @@ from shardrec.launch import api
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import WEIGHT
 from shardrec.sharding.distributed.ranks import Ranks, join
-from shardrec.trainer.data.batches import steps
+from shardrec.trainer.build import fit_task, make_network, training_examples
 from shardrec.trainer.data.partition import EpochPartition
-from shardrec.trainer.train import fitted_task, train
+from shardrec.trainer.data.stream import steps
+from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
 from tests.support.resuming import latest
 from tests.support.runs import make_config, write
@@ -114,11 +115,11 @@ def test_an_average_step_weighs_one_and_only_thinning_needs_a_message(tmp_path, 
     if case == "draw":
         del rows["label"], rows["hist_item"]
     first = {"model__name": changes.get("model__name", "lr")}
-    task = fitted_task(weighted(write(tmp_path / "train.parquet", rows), None, **first | changes), join())
-    source, network, sampler, row_weight = task.source(), task.network(training=True), task.sampler(), task.row_weight()
+    fitted = fit_task(weighted(write(tmp_path / "train.parquet", rows), None, **first | changes), join())
+    examples, network = training_examples(fitted), make_network(fitted, training=True)
     with mock.patch.object(Ranks, "sum", autospec=True, side_effect=Ranks.sum) as message:
-        partition = EpochPartition([(0, source.rows)], 100, 1)
-        taken = list(steps(source, partition, network, task.ranks, sampler=sampler, row_weight=row_weight))
+        partition = EpochPartition([(0, examples.source.rows)], 100, 1)
+        taken = list(steps(examples, partition, network, fitted.ranks))
     assert message.called == ("keep" in case)
     assert len({step.batch.scale for step in taken}) == 1
     totals = [step.batch.dense[WEIGHT].sum() if WEIGHT in step.batch.dense else len(step.rows) for step in taken]

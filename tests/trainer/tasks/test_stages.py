@@ -7,9 +7,9 @@ import pytest
 
 from shardrec.models.errors import UserError
 from shardrec.trainer.config.loading import override
-from shardrec.trainer.tasks.staged import StagedTask
 from shardrec.trainer.train import train
 from tests.support.ranks import run_ranks
+from tests.support.resuming import after_step
 from tests.support.runs import make_config
 from tests.support.weights import STILL, open_run, stored_table, trained
 
@@ -19,7 +19,7 @@ NEUMF = {"name": "neumf", "user": "C1", "item": "C2", "width": 3, "mlp_width": 6
 def test_fnn_starts_from_its_fm(tmp_path, clicks):
     trained(clicks / "train", tmp_path, model={"name": "fnn", "hidden": [8]}, **STILL)
     fm, fnn = open_run(tmp_path / "stages/fm"), open_run(tmp_path)
-    assert fm.config.tables.lr > 1e-3
+    assert fm.fitted.config.tables.lr > 1e-3
     for table in fnn.tables:
         np.testing.assert_allclose(
             stored_table(tmp_path, table), stored_table(tmp_path / "stages/fm", table), atol=1e-20
@@ -38,21 +38,19 @@ def test_neumf_starts_from_both_halves_on_two_ranks(tmp_path, clicks):
 
 
 def kernels_after_the_stages(config):
-    pretrain, counts = StagedTask.pretrain, []
+    counts = []
 
-    def counting(task):
-        pretrain(task)
+    def count(_):
         counts.append(sum(type(one).__name__.startswith("SplitTableBatched") for one in gc.get_objects()))
 
     gc.disable()
-    StagedTask.pretrain = counting
-    train(config)
+    train(config, hooks=after_step(1, count))
     return counts
 
 
 def test_the_stages_give_their_memory_back(tmp_path, clicks):
     config = make_config(clicks / "train", tmp_path, model=NEUMF, tables__backend="sharded", train__max_steps=1)
-    assert run_ranks(1, kernels_after_the_stages, config) == [[0]]
+    assert run_ranks(1, kernels_after_the_stages, config) == [[1]]  # The final model's own.
 
 
 def test_a_job_that_stops_within_a_stage_resumes_there(tmp_path, clicks):
@@ -64,7 +62,7 @@ def test_a_job_that_stops_within_a_stage_resumes_there(tmp_path, clicks):
     for stage, steps in (("gmf", None), ("ncf_mlp", 5)):
         changes = {"out": str(resumed / "stages" / stage), "train.max_steps": steps}
         changes |= dict.fromkeys(["train.lr", "tables.lr", "tables.regularisation"])
-        train(override(open_run(whole / "stages" / stage).config.given, changes))
+        train(override(open_run(whole / "stages" / stage).fitted.config.given, changes))
     finished = {path: path.stat().st_mtime_ns for path in (resumed / "stages/gmf/checkpoints").rglob("*")}
     train(make_config(clicks / "train", resumed, **settings))
     assert finished == {path: path.stat().st_mtime_ns for path in (resumed / "stages/gmf/checkpoints").rglob("*")}
@@ -74,6 +72,6 @@ def test_a_job_that_stops_within_a_stage_resumes_there(tmp_path, clicks):
 def test_pretraining_can_be_switched_off(tmp_path, clicks):
     trained(clicks / "train", tmp_path, model=NEUMF | {"pretrain": False}, train__max_steps=1)
     assert not (tmp_path / "stages").exists()
-    assert list(open_run(tmp_path).features.specs) == ["C1", "C2"]
+    assert list(open_run(tmp_path).fitted.features.specs) == ["C1", "C2"]
     with pytest.raises(UserError, match="has no effect"):
         make_config(clicks, model=NEUMF | {"pretrain": False, "pretraining": {"epochs": 2}})

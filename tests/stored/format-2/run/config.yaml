@@ -51,3 +51,12 @@ train:
 checkpoint:
   every_minutes: 10.0
 out: /proc/self/cwd/run
+# A key that still has the value listed here was not set by you, and a new run chooses it afresh.
+chosen:
+  data: {valid: [], test: [], items: [], label: label, top_k: 10, ignore: [], crosses: [], max_vocabulary: 2000000}
+  model: {batch_norm: true, dropout: 0.0}
+  negatives: {keep: 1.0, already_kept: 1.0}
+  tables: {backend: auto, optimizer: rowwise_adagrad, regularisation: 0.009, dtype: fp32, placement: {}, host_memory: [],
+    exchange: fp32}
+  train: {seed: 0, objective: binary, warmup: 0.02, decay: 0.5, monitor: auc}
+  checkpoint: {every_minutes: 10.0}

@@ -4,6 +4,7 @@ At the optimum, the weighted mean of the scores is that of the labels. Steps tha
 it, though each is unbiased. One number added to every prediction restores it, and changes no order.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,26 @@ from shardrec.trainer.data.partition import Span
 from shardrec.trainer.data.reader import Seed, Source
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.scans import own_rows, own_span, position_hashes
+from shardrec.trainer.run.fitted import Fitted, once
+from shardrec.trainer.run.progress import Diverged
+from shardrec.trainer.sampling.reservoir import sample_size
+from shardrec.trainer.tasks.inference import Inference
+from shardrec.trainer.tasks.ranking.evaluator import NOT_FINITE
+from shardrec.trainer.tasks.ranking.labels import stored_weights, training_rows
+
+_SAMPLE_ROWS = 50_000
+_UNEVEN = 0.5
+"""Weights that leave less than this effective share of the rows are worth a pass to fit the intercept."""
+
+
+def fit_shift(fitted: Fitted, inference: Inference) -> float:
+    if not (sample := _weighted_sample(fitted)):
+        return 0.0
+    objective, mine = inference.engine.network.objective, [found for _, found in inference.predictions(sample)]
+    predictions = torch.from_numpy(np.concatenate([part for parts in fitted.ranks.gather(mine) for part in parts]))
+    if not predictions.isfinite().all():
+        raise Diverged(NOT_FINITE)
+    return sample.shift(predictions - objective.shift - math.log(fitted.config.negatives.already_kept), objective.score)
 
 
 @dataclass
@@ -60,3 +81,13 @@ class WeightedSample:
             too_low = weights @ score(predictions + middle) < self.label_mean * weights.sum()
             low, high = (middle, high) if too_low else (low, middle)
         return low
+
+
+@once
+def _weighted_sample(fitted: Fitted) -> WeightedSample | None:
+    if not fitted.config.data.weight or fitted.config.negatives.draw:
+        return None
+    if (weights := stored_weights(fitted)).effective_share >= _UNEVEN:
+        return None
+    size = int(np.clip(sample_size(fitted.train.values_per_row(fitted.features.columns())), 4000, _SAMPLE_ROWS))
+    return WeightedSample.of(training_rows(fitted), weights.mean, size, fitted.ranks)

@@ -1,6 +1,5 @@
 """The table of item features, encoded and held in the order of the item table's rows."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,12 @@ from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Ragged, Rows, values_of
-from shardrec.trainer.export.scorer import blank_rows
 from shardrec.trainer.features.transform import Features
+from shardrec.trainer.run.fitted import Fitted, once
 from shardrec.trainer.sampling.lists import spread
+from shardrec.trainer.tasks.retrieval import item_space
 
 _VALUES, _OFFSETS = "values/", "offsets/"
-
-
-def without(features: Features, name: str) -> Features:
-    return replace(features, specs={other: spec for other, spec in features.specs.items() if other != name})
 
 
 def read_sides(features: Features, item: str, data: Dataset) -> Rows:
@@ -41,7 +37,7 @@ def read_sides(features: Features, item: str, data: Dataset) -> Rows:
         raise UserError(f'{data.name}: the item "{twice}" has {repeats.max()} rows, and data.items takes one for each.')
     order = np.full(space.rows, data.rows)
     order[items] = np.arange(data.rows)
-    sides = Rows.concat([*parts, blank_rows(features)], order)
+    sides = Rows.concat([*parts, features.blank()], order)
     return Rows({name: values for name, values in sides.columns.items() if name != item}, len(sides))
 
 
@@ -63,7 +59,10 @@ def as_arrays(sides: Rows) -> dict[str, np.ndarray]:
     return arrays | {_OFFSETS + name: c.offsets for name, c in sides.columns.items() if isinstance(c, Ragged)}
 
 
-def from_arrays(arrays: dict[str, np.ndarray], rows: int) -> Rows:
+@once
+def sides_of(fitted: Fitted) -> Rows:
+    """What `as_arrays` has put among the run's arrays. Without `data.items` it has no columns."""
+    arrays, rows = fitted.arrays, item_space(fitted).rows
     values = {key.removeprefix(_VALUES): array for key, array in arrays.items() if key.startswith(_VALUES)}
     return Rows({n: Ragged(v, arrays[_OFFSETS + n]) if _OFFSETS + n in arrays else v for n, v in values.items()}, rows)
 

@@ -1,0 +1,176 @@
+"""From a source's rows to one rank's steps."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from shardrec.models.inputs import WEIGHT
+from shardrec.models.network import Network, Result
+from shardrec.sharding.batch import Batch, id_order
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.data.batches import collate
+from shardrec.trainer.data.partition import EpochPartition
+from shardrec.trainer.data.prefetch import prefetch
+from shardrec.trainer.data.reader import ParquetSource, Seed, Shuffle, Source
+from shardrec.trainer.data.rows import Rows, cut
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Changes each step's rows after they are read, to add negatives for example."""
+
+    apply: Callable[[Rows, np.random.Generator], Rows]
+    """Must return at least one row."""
+    growth: int | None = 1
+    """Rows out for each row in, or None if that varies."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What a pass over the data gives the model."""
+
+    source: Source
+    sampler: Sampler | None = None
+    row_weight: float | None = None
+    """The weight that each row is expected to have after sampling, or None if each example has a weight of 1."""
+    tokens: int | None = None
+    """Where each row is a session: the items in all of them."""
+
+
+@dataclass(frozen=True)
+class Step:
+    batch: Batch
+    rows: Rows
+    filler: bool
+    """The rank had no rows in this step, and holds a stand-in of zero weight."""
+    weight: float
+    """The sum of this rank's sample weights."""
+    source_rows: int
+    """On all ranks, before sampling."""
+
+
+class BatchStream(Protocol):
+    """The training steps of a run, from where it stands."""
+
+    steps_per_epoch: int
+
+    def __iter__(self) -> Generator[Step, None, None]: ...
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        """The position once the run has trained `step` steps. It is told, because more than those have been read."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@dataclass
+class ShuffledEpochs:
+    """One shuffled epoch after another, for as long as it is read. Its state suits any rank count."""
+
+    examples: Examples
+    batch_size: int
+    seed: int
+    network: Network
+    ranks: Ranks
+    background: bool = True
+
+    def __post_init__(self) -> None:
+        self.steps_per_epoch = -(-self.examples.source.rows // self.batch_size)
+        self._loaded: dict[str, Any] = {"step": 0}
+
+    def __iter__(self) -> Generator[Step, None, None]:
+        step, source = self._loaded["step"], self.examples.source
+        while True:
+            _, partition, shuffle = self._epoch_at(step)
+            if isinstance(source, ParquetSource):
+                source.shuffle = shuffle
+            seed = (self.seed, step // self.steps_per_epoch)
+            yield from steps(self.examples, partition, self.network, self.ranks, seed, step, self.background)
+            step += partition.steps
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        first, partition, shuffle = self._epoch_at(step)
+        unread = partition.unread(step - first) if step % self.steps_per_epoch else []
+        return {"step": step, "unread": unread, "shuffle": asdict(shuffle)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded = state
+
+    def _epoch_at(self, step: int) -> tuple[int, EpochPartition, Shuffle]:
+        """The step from which this job reads that epoch, and how. One that was begun is finished in its own order."""
+        first, spans, shuffle = step - step % self.steps_per_epoch, [(0, self.examples.source.rows)], Shuffle.current()
+        if self._loaded["step"] > first:
+            first, spans, shuffle = self._loaded["step"], self._loaded["unread"], Shuffle(**self._loaded["shuffle"])
+        return first, EpochPartition(spans, self.batch_size, self.ranks.size), shuffle
+
+
+def steps(
+    examples: Examples,
+    partition: EpochPartition,
+    network: Network,
+    ranks: Ranks,
+    shuffle: Seed | None = None,
+    first_step: int = 0,
+    background: bool = True,
+) -> Generator[Step, None, None]:
+    """This rank's steps of `partition`. The ranks must draw them together if the sampler's growth varies.
+
+    A step's loss is divided by what its rows are expected to weigh. Dividing by what they do weigh would take from a
+    heavy row most of its weight.
+    """
+    source, sampler = examples.source, examples.sampler
+    features = [lookup.feature for lookup in id_order(network.model.lookups)]
+    # Ids are copied to the device and sent between ranks, so they are no wider than they must be.
+    wide = network.zero_collision or any(table.rows > 2**30 for table in network.model.tables)
+    on_gpu = ranks.device.type == "cuda"
+
+    def prepare() -> Iterator[Step]:
+        if on_gpu:  # To pin memory, a new thread would otherwise open a context on GPU 0.
+            torch.cuda.set_device(ranks.device)
+        chunks = source.read(partition.share(ranks.rank), shuffle)
+        for step, rows in enumerate(cut(prefetch(chunks, 1) if background else chunks, partition.sizes(ranks.rank))):
+            filler = not len(rows)
+            if filler:  # A row that this step holds anyway: Adam moves whatever it touches, even with no gradient.
+                stop = partition.share(0)[-1][1]
+                rows = next(source.read([(stop - 1, stop)], shuffle)).slice(0, 1)
+            if sampler:
+                rows = sampler.apply(rows, np.random.default_rng([*(shuffle or ()), 2, first_step + step, ranks.rank]))
+            if filler:
+                rows = rows.plus({WEIGHT: np.zeros(len(rows), np.float32)})
+            weight = float(rows[WEIGHT].sum(dtype=np.float64)) if WEIGHT in rows.columns else len(rows)
+            batch = collate(rows, features, np.int64 if wide else np.int32, on_gpu)
+            yield Step(batch, rows, filler, weight, partition.step_rows(step))
+
+    growth = sampler.growth if sampler else 1
+    spare_core = on_gpu or torch.get_num_threads() > 1
+    for step in prefetch(prepare(), 4) if background and spare_core else prepare():
+        batch, rows = step.batch, step.source_rows
+        if growth is None:
+            mine = torch.zeros(2, ranks.size, dtype=torch.float64)
+            mine[0, ranks.rank] = batch.examples
+            mine[1, ranks.rank] = step.weight
+            sizes, weights = ranks.sum(mine)
+            batch.stride, total = int(sizes.max()), float(weights.sum())
+        else:
+            batch.stride, total = -(-rows // ranks.size) * growth, rows * growth
+        if examples.row_weight is not None:
+            total = rows * examples.row_weight
+        batch.scale = ranks.size / total if total else 0.0
+        yield step
+
+
+def with_results(
+    engine_pass: Callable[[Iterator[Batch]], Iterator[Result]], coming: Iterator[Step]
+) -> Iterator[tuple[Step, Result]]:
+    """Runs an engine's `train` or `infer`, which may read ahead, and gives each result beside its own step."""
+    waiting: deque[Step] = deque()
+
+    def batches() -> Iterator[Batch]:
+        for step in coming:
+            waiting.append(step)
+            yield step.batch
+
+    return ((waiting.popleft(), result) for result in engine_pass(batches()))

@@ -1,0 +1,1 @@
+"""Rows that hold a query and the item that was taken next."""

@@ -1,0 +1,120 @@
+"""The query tower at inference, and how well its lists hold the items that were taken."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from shardrec.models.retrieval.catalog import RetrievalOptions, YouTubeOptions
+from shardrec.models.retrieval.youtube_dnn import ITEMS
+from shardrec.trainer.config.schema import Config
+from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.kept import keeping
+from shardrec.trainer.data.reader import ParquetSource, Source
+from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.features import columns
+from shardrec.trainer.features.transform import Features
+from shardrec.trainer.metrics.metric import Metric, Metrics
+from shardrec.trainer.metrics.retrieval import ListMetrics
+from shardrec.trainer.run.fitted import Fitted, once
+from shardrec.trainer.sampling.lists import item_lists, joined, no_lists
+from shardrec.trainer.sampling.positives import is_positive
+from shardrec.trainer.search.exact import in_step
+from shardrec.trainer.tasks.inference import Inference
+from shardrec.trainer.tasks.retrieval import Queries, Retriever, Towers, item_space
+
+Carry = Callable[[pa.RecordBatch], dict[str, Any]]
+"""Picks columns to carry along with the queries."""
+
+_RELEVANT = "@carry:relevant"
+_WORTH = "@carry:worth"
+_SEEN = "@carry:seen"
+"""The whole of the given histories, of which the tower reads only the last `max_length` items."""
+
+
+class ListEvaluator:
+    def __init__(self, fitted: Fitted[YouTubeOptions]) -> None:
+        self.fitted, self.options = fitted, fitted.options
+        self.monitor = f"ndcg@{self.options.top[0]}"
+
+    def metrics(self) -> list[Metric]:
+        return ListMetrics(self.options.top).metrics
+
+    def source(self, data: Dataset) -> Source:
+        """Here the item column may hold a list: all the items that are right for the query."""
+        fitted, weight = self.fitted, self.fitted.config.data.weight
+        column, label = fitted.features.column(self.options.item), label_column(fitted.config, data)
+
+        def carry(batch: pa.RecordBatch) -> dict[str, Any]:
+            worth = columns.weights(weight, batch[weight]) if weight else np.ones(batch.num_rows, np.float32)
+            relevant = item_lists(column, batch[column], item_space(fitted))
+            return {_RELEVANT: relevant, _WORTH: worth * is_positive(label, batch) if label else worth}
+
+        return _query_rows(fitted, data, [column, *filter(None, [label, weight])], carry)
+
+    def evaluate(self, inference: Inference, data: Dataset) -> Metrics:
+        retriever, metrics = Retriever(self.fitted, TOWERS, inference), ListMetrics(self.options.top)
+        catalogue = retriever.catalogue
+        for queries in _run_tower(retriever, self.source(data)):
+            rows = queries.rows
+            judged = np.flatnonzero(rows.columns.get(_WORTH, ()))
+            left_out = queries.history.take(judged) if self.options.leave_out_history else no_lists(len(judged))
+            _, found = catalogue.top(queries.vectors[judged], max(self.options.top), left_out)
+            if len(judged):
+                metrics.add(found, rows[_RELEVANT].take(judged), rows[_WORTH][judged])
+        return metrics.result(self.fitted.ranks)
+
+    def no_better_than_constant(self, metrics: Metrics, training_loss: float | None) -> bool:
+        return False
+
+
+def label_column(config: Config, data: Dataset) -> str | None:
+    """Data without the default label column holds only positives."""
+    label = config.data.label
+    return label if label in data.types or label != "label" else None
+
+
+def histories(fitted: Fitted[RetrievalOptions]) -> list[str]:
+    features, item = _query_features(fitted), fitted.options.item
+    return [name for name, spec in features.specs.items() if spec.reads_ids and features.table(name) == item]
+
+
+def _queries(retriever: Retriever, data: Dataset, keep: Sequence[str]) -> Iterator[Queries]:
+    return _run_tower(retriever, _query_rows(retriever.fitted, data, keep, keeping(data, keep)))
+
+
+def _run_tower(retriever: Retriever, source: Source) -> Iterator[Queries]:
+    mine = (Queries(rows, vectors, rows[_SEEN]) for rows, vectors in retriever.inference.predictions(source))
+    return in_step(mine, Queries(Rows({}, 0), np.zeros((0, retriever.width), np.float32), no_lists()), retriever.ranks)
+
+
+def _query_rows(fitted: Fitted[RetrievalOptions], data: Dataset, names: Sequence[str], carry: Carry) -> Source:
+    features, space = _query_features(fitted), item_space(fitted)
+    lists = {features.column(name) for name in histories(fitted)}
+
+    def encode(batch: pa.RecordBatch) -> Rows:
+        rows = features.encode(batch)
+        seen = joined([item_lists(column, batch[column], space, any_length=True) for column in lists], len(rows))
+        return rows.plus({fitted.options.item: np.zeros(len(rows), np.int32), _SEEN: seen} | carry(batch))
+
+    return ParquetSource(data, [*features.columns(), *names], encode, torch.get_num_threads())
+
+
+def _query_features(fitted: Fitted[RetrievalOptions]) -> Features:
+    specs = {name: spec for name, spec in fitted.features.specs.items() if name != fitted.options.item}
+    return replace(fitted.features, specs=specs)
+
+
+@once
+def _blank_query(fitted: Fitted[RetrievalOptions]) -> Rows:
+    return _query_features(fitted).blank()
+
+
+def _item_inputs(fitted: Fitted[RetrievalOptions], items: np.ndarray) -> Rows:
+    return _blank_query(fitted).take(np.zeros(len(items), np.int64)).plus({fitted.options.item: items})
+
+
+TOWERS = Towers(_item_inputs, _queries, lambda result: result.details[ITEMS])

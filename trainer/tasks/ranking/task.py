@@ -1,0 +1,79 @@
+"""How a ranking model is fitted, and what it trains on."""
+
+import logging
+
+import numpy as np
+
+from shardrec.models.errors import UserError
+from shardrec.models.objectives import Binary, Objective, SquaredError
+from shardrec.trainer.config.schema import TOP_K, Config
+from shardrec.trainer.data.datasets import Datasets
+from shardrec.trainer.data.stream import Examples
+from shardrec.trainer.run import pretrained, warm_start
+from shardrec.trainer.run.fitted import Fitted
+from shardrec.trainer.sampling.negatives import down_sampler
+from shardrec.trainer.tasks.ranking.drawn_negatives import negatives, require_clear_item_features
+from shardrec.trainer.tasks.ranking.evaluator import RankingEvaluator
+from shardrec.trainer.tasks.ranking.features import pruned, ranking_features
+from shardrec.trainer.tasks.ranking.intercept import fit_shift
+from shardrec.trainer.tasks.ranking.label_leaks import label_leaks
+from shardrec.trainer.tasks.ranking.labels import only_positives, rate_after, row_weight, target_of, training_rows
+from shardrec.trainer.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def fit(config: Config, data: Datasets) -> Fitted:
+    ranks, draw = data.ranks, config.negatives.draw
+    if config.data.group and not target_of(config).binary:
+        raise UserError("data.group has no effect under squared error.")
+    if config.data.top_k != TOP_K and not (config.data.group or draw):
+        raise UserError("data.top_k needs data.group.")
+    train = data[config.data.train]
+    if draw and not only_positives(config, train, ranks):
+        raise UserError(f'negatives.draw is for data with only positives, and "{config.data.label}" is not always 1.')
+    target = None if draw else target_of(config)
+    train.require(target.columns() if target else ())
+    if config.start_from:
+        return Fitted(config, data, warm_start.extended_features(config, train, ranks, target))
+    specs = ranks.from_leader(lambda: ranking_features(config, train))
+    features = pretrained.fit_with_starts(config, specs, train, ranks, target)
+    features = pruned(features, config, data[config.data.valid] if config.data.valid else None, ranks)
+    fitted: Fitted = Fitted(config, data, features)
+    statistics = features.statistics
+    if target:  # Only the user knows when a value becomes known, so such a column stays.
+        for column, why in ranks.from_leader(lambda: label_leaks(features.columns(), target, train)).items():
+            log.warning(
+                f'Column "{column}" gives the label "{target.label}" away: {why}. If it is known only afterwards, '
+                "the metrics are void: leave it out of `features`, or add it to data.ignore."
+            )
+    if draw:
+        require_clear_item_features(fitted)
+        statistics["label_mean"] = 1 / (1 + draw)
+    elif config.negatives.already_kept < 1:
+        statistics["label_mean"] = rate_after(statistics["label_mean"], 1 / config.negatives.already_kept)
+    return fitted
+
+
+def examples(fitted: Fitted) -> Examples:
+    settings, sampler = fitted.config.negatives, None
+    if settings.draw:
+        sampler = negatives(fitted).sampler(settings.draw)
+    elif settings.keep < 1:
+        sampler = down_sampler(settings.keep)
+    return Examples(training_rows(fitted), sampler, row_weight(fitted))
+
+
+def objective(fitted: Fitted) -> Objective:
+    statistics = fitted.features.statistics
+    if target_of(fitted.config).binary:
+        return Binary(statistics["label_mean"], fitted.config.negatives.kept)
+    return SquaredError(statistics["label_mean"], statistics["label_deviation"])
+
+
+def counts(fitted: Fitted) -> dict[str, np.ndarray]:
+    draw = fitted.config.negatives.draw
+    return negatives(fitted).recount(fitted.features.counts, draw) if draw else fitted.features.counts
+
+
+TASK = Task(fit, examples, objective, RankingEvaluator, counts, calibrate=fit_shift)
