@@ -41,6 +41,7 @@ from shardrec.trainer.config.loading import override
 from shardrec.trainer.data.partition import EpochPartition
 from shardrec.trainer.data.stream import steps
 from shardrec.trainer.data.synthetic import scaled_sizes
+from shardrec.trainer.run.warm_start import set_first_weights
 
 RANKS, EXAMPLES, BATCHES, ROUNDS = 64, 8, 16, 7
 
@@ -182,7 +183,7 @@ def both_sides(workload: Workload, folder: Path, overrides: Sequence[str]) -> di
     network, partition = make_network(fitted, training=True), EpochPartition([(0, EXAMPLES * BATCHES)], EXAMPLES, 1)
     batches = [step.batch for step in steps(training_examples(fitted), partition, network, Ranks(), background=False)]
     engine = make_engine(network, fitted.resolved.tables, ranks, EXAMPLES)
-    task.start(engine)
+    set_first_weights(fitted, engine)
     collections, dense = workload.stock(network.model.lookups, fitted.resolved)
     # A sequence collection asks the other ranks for their shards, which only its state dict needs.
     with mock.patch.object(ShardedTensor, "_init_from_local_shards"), mock.patch(_DDP, WithoutAllReduce):
