@@ -217,3 +217,11 @@ def test_mistakes_are_named(name, columns, changes, message, tmp_path):
         changes = changes | {"data__items": write(tmp_path / "items.parquet", changes["data__items"])}
     with pytest.raises(UserError, match=message):
         fit_task(make_config(write(tmp_path / "a.parquet", columns), model__name=name, **changes), Ranks())
+
+
+def test_it_says_which_column_the_queries_are_made_of(data, tmp_path, caplog):
+    train(config_of("eges", data, tmp_path / "run", train__max_steps=1, tables__backend="plain"))
+    for column, queries in {"item": {"clicked": [[1]], "item": [2]}, "items": {"items": [[1]], "item": [2]}}.items():
+        with caplog.at_level("INFO", "shardrec"):
+            retrieve(tmp_path / "run", write(tmp_path / f"{column}.parquet", queries), tmp_path / column)
+        assert f'made of the column "{column}"' in caplog.messages[-1]

@@ -1,5 +1,6 @@
 """What the tasks of all these models share: their queries, and their evaluation on hidden edges."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -27,6 +28,8 @@ from shardrec.trainer.tasks.item_embeddings.edges import EDGES, edge_columns, ed
 from shardrec.trainer.tasks.retrieval import COUNTS, Queries, Retriever, Towers
 from shardrec.trainer.tasks.sides import sides_of
 from shardrec.trainer.tasks.task import Task
+
+log = logging.getLogger(__name__)
 
 
 def side_length(fitted: Fitted, lookup: Lookup) -> int:
@@ -76,5 +79,6 @@ def _queries(retriever: Retriever, data: Dataset, keep: Sequence[str]) -> Iterat
     item = retriever.fitted.features.column(options.item)
     for column in (options.session, item, edge_columns(options)[0]):  # Beside a session, an item is its answer.
         if column in data.types:
+            log.info(f'Each query is made of the column "{column}". To take another, give --like COLUMN.')
             return retriever.queries_like(data, column, keep)
     raise UserError(f'{data.name}: there is no column "{item}". Name the column of items with --like.')
