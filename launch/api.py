@@ -117,7 +117,7 @@ def predict(
 
 def export(run: Path, out: Path, int8: bool = False, onnx: bool = False) -> int:
     """Writes a folder that scores raw rows without TorchRec, and returns its size in bytes."""
-    return call(f"{_JOBS}.export:export", run, out, int8, onnx)
+    return on_ranks(1, f"{_JOBS}.export:export", run, out, int8, onnx)
 
 
 def vectors(
@@ -192,7 +192,7 @@ def tune(
 def report(run: Path, data: Data | None = None, out: Path | None = None, segments: Sequence[str] = ()) -> str:
     """Writes the HTML page about a run, and returns its address."""
     with _files(data) as addresses:
-        return call("shardrec.trainer.study.report:report", run, addresses, out, _several(segments))
+        return on_ranks(1, "shardrec.trainer.study.report:report", run, addresses, out, _several(segments))
 
 
 def plan(*settings: Setting, cluster: str = "1x1", gpu: str | None = None, host_memory: float | None = None) -> Plan:

@@ -9,24 +9,34 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from shardrec.models.errors import UserError
+from shardrec.models.errors import CheckpointGone, UserError
 from shardrec.trainer.run.preemption import Preempted, Preemption
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 """Keeps the ranks of one machine off the network."""
+_RETRIES = 4
 
 
 def on_ranks(ranks: int, function: Callable[..., Any] | str, *arguments: Any) -> Any:
     """Calls `function(*arguments)` on each of `ranks` new processes, and returns rank 0's result.
 
     One rank runs in this process. A function named as `package.module:function` spares this process its imports.
-    If a rank fails, the others are ended, and the first failure is raised here.
+    If a rank fails, the others are ended, and the first failure is raised here. A job whose checkpoint was
+    pruned under it starts again.
     """
+    # One rank of a scheduler's job cannot start again alone.
+    for _ in range(_RETRIES if os.environ.get("WORLD_SIZE", "1") == "1" else 0):
+        with suppress(CheckpointGone):
+            return _attempt(ranks, function, arguments)
+    return _attempt(ranks, function, arguments)
+
+
+def _attempt(ranks: int, function: Callable[..., Any] | str, arguments: Sequence[Any]) -> Any:
     if ranks < 1:
         raise UserError("--ranks must be at least 1.")
     if ranks == 1:

@@ -24,6 +24,10 @@ class HostError(TransientError):
     """This machine is at fault, and another may do."""
 
 
+class CheckpointGone(TransientError):
+    """It was replaced while it was being read, so the next attempt will find a later one."""
+
+
 def nearest(word: str, choices: Iterable[str], likeness: float = 0) -> str:
     """A sentence that suggests the choice most like `word`, or nothing if none has that `likeness`, from 0 to 1."""
     match = difflib.get_close_matches(word, list(choices), n=1, cutoff=likeness)

@@ -4,9 +4,9 @@ import logging
 import re
 import uuid
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -15,12 +15,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from shardrec.models.errors import TransientError, UserError
+from shardrec.models.errors import CheckpointGone, TransientError, UserError
 from shardrec.sharding import slices
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.shards import Shard, require_same_ranks
 from shardrec.sharding.slices import Slice
+from shardrec.trainer.io.holds import hold, unless_held
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run.checkpoint_migration import migrate_dense, migrate_progress
 from shardrec.trainer.run.memory import spare_bytes
@@ -47,7 +48,8 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Location) -> "Checkpoint":
-        manifest = (folder / _MANIFEST).read_sealed(FORMAT, oldest=1)
+        with _reading(folder):
+            manifest = (folder / _MANIFEST).read_sealed(FORMAT, oldest=1)
         progress = migrate_progress(manifest["progress"]) if manifest["format"] == 1 else manifest["progress"]
         index = [Slice(*entry) for entry in manifest["slices"]]
         return cls(folder, progress, index, manifest["files"], manifest["format"])
@@ -61,9 +63,10 @@ class Checkpoint:
         (self.folder / _MANIFEST).write_sealed(manifest, indent=None)  # Indenting a long index takes seconds.
 
     def read(self, file: str, span: tuple[int, int] | None = None) -> bytes | memoryview:
-        if span:
-            return (self.folder / file).read_span(*span)
-        data = (self.folder / file).read()
+        with _reading(self.folder):
+            if span:
+                return (self.folder / file).read_span(*span)
+            data = (self.folder / file).read()
         (self.folder / file).require_checksum(self.checksums[file], data)
         return data
 
@@ -115,12 +118,14 @@ class Checkpoints:
         return self.ranks.from_leader(find)
 
     def best(self) -> Checkpoint:
-        """The best on validation, or the latest where there has been none."""
+        """The best on validation, or the latest where there has been none. It is not pruned while it is in use."""
         latest = self.latest()
         if latest is None:
             raise UserError(f"{self.folder.parent}: the run has no checkpoint yet.")
         step = latest.progress["best_step"]
-        return latest if step is None else self.ranks.from_leader(lambda: Checkpoint.open(self._folder(step)))
+        best = latest if step is None else self.ranks.from_leader(lambda: Checkpoint.open(self._folder(step)))
+        hold(best.folder / COMPLETE, best)
+        return best
 
     def save(self, engine: Engine, progress: dict[str, Any], overlap: bool = False) -> None:
         """With `overlap`, a rank that has the memory for a copy returns at once, and writes in the background."""
@@ -205,8 +210,11 @@ class Checkpoints:
         try:
             for step in steps:
                 self.still_locked()
-                (self._folder(step) / COMPLETE).delete()
-                self._folder(step).delete()
+                with unless_held(self._folder(step) / COMPLETE) as free:
+                    if free:
+                        (self._folder(step) / COMPLETE).delete()
+                if free:  # Only now: NFS cannot remove a folder in which a file is open.
+                    self._folder(step).delete()
         except (OSError, UserError) as error:
             log.warning(f"An old checkpoint was not deleted, and the next save will try again: {error}")
 
@@ -215,6 +223,16 @@ class Checkpoints:
 
     def _steps(self) -> list[int]:
         return [int(match[1]) for child in self.folder.children() if (match := re.fullmatch(r"step-(\d+)", child.name))]
+
+
+@contextmanager
+def _reading(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UserError) as error:
+        if (folder / COMPLETE).exists():
+            raise
+        raise CheckpointGone(f"{folder} is gone. A run that is still training deletes its old checkpoints.") from error
 
 
 def io_threads() -> int:
