@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 
 import torch
@@ -46,7 +46,8 @@ class Loop:
         self.saved_at = time.monotonic()
 
     def train(self) -> None:
-        with self.preemption, self._finishing_the_save(), closing(iter(self.stream)) as steps:
+        preemption = self.preemption if self.checkpoints else nullcontext()
+        with preemption, self._finishing_the_save(), closing(iter(self.stream)) as steps:
             if self.progress.unvalidated:
                 self.validate()
                 self.save_if_due(True)
