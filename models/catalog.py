@@ -50,7 +50,10 @@ def _users_spec(path: str) -> ModelSpec:
     try:
         model = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f'model.name: cannot import "{path}": {error}') from error
+        advice = ". Other processes cannot see into a script, so move the class to a module of its own."
+        raise UserError(
+            f'model.name: cannot import "{path}": {error}{advice if path.startswith("__main__:") else ""}'
+        ) from error
     if not (inspect.isclass(model) and issubclass(model, Model)):
         raise UserError(f'model.name: "{path}" is not a subclass of shardrec.models.fields.FieldModel.')
     options = typing.get_type_hints(model.__init__).get("options")

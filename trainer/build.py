@@ -65,6 +65,7 @@ class Run:
         hardware.use_cores(ranks)
         saved = SavedRun.open(address, ranks)
         require_family(saved, ranking_only, retrieval_only)
+        ranks.from_leader(lambda: saved.folder.require_same_code(saved.fitted))
         return cls(saved.fitted, _inference_engine(saved), Progress(**saved.checkpoint.progress))
 
     @property

@@ -60,6 +60,7 @@ def _begin_or_resume(config: Config, folder: RunFolder, checkpoints: Checkpoints
     progress = Progress(**latest.progress) if latest else Progress()
     with progress.timing("features"):
         fitted = prepare_folder(config, folder, ranks, latest is not None, features, checkpoints.still_locked)
+    ranks.from_leader(lambda: folder.require_same_code(fitted) if latest else folder.write_probe(fitted))
     stages = [] if latest else _train_stages(fitted, folder)
     engine = training_engine(fitted, folder.plan)
     if latest:

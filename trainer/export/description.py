@@ -12,6 +12,7 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import Schema
 from shardrec.models.model import Model
 from shardrec.models.objectives import Objective
+from shardrec.models.probe import Probe
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Description(BaseModel):
     """The checkpoint's."""
     valid: dict[str, Any]
     """The checkpoint's validation metrics, before any rounding to int8."""
+    probe: Probe | None = None
 
     def build(self) -> Model:
         """The model, not yet with its trained weights."""

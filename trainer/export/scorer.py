@@ -11,9 +11,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from shardrec.models import catalog
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import Inputs
 from shardrec.models.model import Model
+from shardrec.models.probe import require_same_code
 from shardrec.sharding.batch import Batch, id_order, inputs_of, look_up
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.batches import collate
@@ -127,4 +129,5 @@ def _load_model(local: Location, place: Location) -> tuple[Description, Model]:
     except (ValueError, RuntimeError) as error:
         raise changed_code(place, error) from error
     load_weights(model, safetensors.torch.load((local / folder.DENSE).read()), place)
+    require_same_code(description.probe, description.inputs, catalog.stored_options(description.model), place)
     return description, model

@@ -6,6 +6,7 @@ from dataclasses import replace
 import safetensors.torch
 
 from shardrec.models.errors import UserError, import_extra
+from shardrec.models.probe import probe
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.build import require_family
 from shardrec.trainer.export import folder
@@ -36,6 +37,12 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], int8: bool 
             f'table "{tables[0]}" uses zero-collision hashing, whose map of ids needs TorchRec, so it cannot be '
             "exported. Score with `shardrec predict RUN`, or train with a vocabulary or hashing."
         )
+    if fitted.config.model.name.startswith("__main__:"):
+        raise UserError(
+            f"no other process could import {fitted.config.model.name}, so none could load its export. Move the "
+            "class to a module of its own, and train with model.name=module:Class."
+        )
+    saved.folder.require_same_code(fitted)
     objective = task_of(fitted.config).objective(fitted)
     objective.shift = checkpoint.shift
     description = Description(
@@ -44,6 +51,7 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], int8: bool 
         link=Link.of(objective),
         step=checkpoint.progress["step"],
         valid=checkpoint.progress["best"],
+        probe=probe(fitted.schema(), fitted.config.model),
     )
     model = description.build()
     load_weights(model, checkpoint.model_state(), checkpoint.folder)

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardrec.models.errors import UserError
 from shardrec.models.options import Affects
+from shardrec.models.probe import probe, require_same_code
 from shardrec.trainer.config.comparing import differences, settings
 from shardrec.trainer.config.files import saved_text, spells_out_defaults
 from shardrec.trainer.config.loading import from_stored, from_tree, override
@@ -30,6 +31,7 @@ class RunFolder:
         self.events = self.root / "tensorboard"
         self.metrics = self.root / "metrics.json"
         self.plan = self.root / "plan.txt"
+        self._probe = self.root / "probe.json"
         self._record = self.root / "run.json"
 
     def started(self) -> bool:
@@ -45,6 +47,7 @@ class RunFolder:
         if self.metrics.exists():
             raise UserError(f"{self.root} holds a finished run whose checkpoints are gone. Give a new folder as out.")
         self._record.delete()
+        self._probe.delete()
         self.events.delete()
 
     def config(self) -> ResolvedConfig:
@@ -73,6 +76,15 @@ class RunFolder:
 
         data.ranks.from_leader(require_whole)
         return Fitted.load(config, data, self.features)
+
+    def write_probe(self, fitted: Fitted) -> None:
+        if outputs := probe(fitted.schema(), fitted.config.model):
+            self._probe.write_json({"format": FORMAT, "outputs": outputs})
+
+    def require_same_code(self, fitted: Fitted) -> None:
+        if self._probe.exists():
+            outputs = self._probe.read_versioned(FORMAT).get("outputs")
+            require_same_code(outputs, fitted.schema(), fitted.config.model, self.root)
 
     def resume(self, asked: Config) -> ResolvedConfig:
         """The stored config, with the keys that may change as `asked` has them."""
