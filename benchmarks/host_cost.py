@@ -13,6 +13,7 @@ import json
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
@@ -22,6 +23,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from gpu_workloads import WORKLOADS, Clicks, Workload, writers
 from torch import Tensor, nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
@@ -149,11 +151,12 @@ def dense_alone(module: nn.Module, run: Run) -> Run:
     with module.register_forward_pre_hook(record):
         run(BATCHES)
     module = copy.deepcopy(module)  # Without the hooks of DistributedDataParallel.
+    labels = torch.zeros(EXAMPLES)
 
     def repeat(count: int) -> None:
         for arguments in islice(cycle(calls), count):
-            first = module(*arguments)[0]
-            first.backward(torch.ones_like(first))
+            first = module(*arguments)[0]  # Our loss, or the stock model's logits.
+            (first if len(first) == 1 else F.binary_cross_entropy_with_logits(first, labels)).backward()
 
     return repeat
 
@@ -203,6 +206,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here")
     arguments = parser.parse_args()
     terminal.set_up(level=40)
+    warnings.simplefilter("ignore", FutureWarning)
     torch.set_num_threads(1)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
     dist.all_to_all_single = wire = Wire()

@@ -53,11 +53,21 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over ranks of a tensor on the host."""
-        if self.size > 1:
-            tensor = tensor.clone()
+        return self.start_sum(tensor)()
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Returns at once. The result waits for the sum."""
+        if self.size == 1:
+            return lambda: tensor
+        total = tensor.clone()
+        summing = dist.all_reduce(total, group=self.group, async_op=True)
+
+        def wait() -> Tensor:
             with _waiting():
-                dist.all_reduce(tensor, group=self.group)
-        return tensor
+                summing.wait()
+            return total
+
+        return wait
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 from torchrec import KeyedTensor
 
 from shardrec.models.inputs import Lookup
@@ -14,6 +13,7 @@ from shardrec.models.network import Result
 from shardrec.sharding.batch import Batch
 from shardrec.sharding.collections import Collections, DenseHalf
 from shardrec.sharding.engine import DenseOptimizer
+from shardrec.sharding.profiling import labelled
 from shardrec.sharding.sharded.selection import Selection
 
 
@@ -46,7 +46,7 @@ class Direct:
             yield result
 
     def _forward(self, batch: Batch) -> tuple[Tensor, Result]:
-        with record_function("[lookup]"):
+        with labelled("[lookup]"):
             if batch.one_each and batch.lengths.shape == self._ones.shape:
                 batch, offsets = replace(batch, lengths=self._ones).to(self.device), self._offsets_of_ones
             else:

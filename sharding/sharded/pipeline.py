@@ -18,13 +18,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
 from torchrec import KeyedTensor
 
 from shardrec.models.network import Result
 from shardrec.sharding.batch import Batch
 from shardrec.sharding.collections import DenseHalf
 from shardrec.sharding.engine import DenseOptimizer
+from shardrec.sharding.profiling import labelled
 
 
 class Step:
@@ -58,7 +58,7 @@ class Step:
             self._message = going, coming, dist.all_to_all_single(coming, going, async_op=True)
 
     def advance(self, label: str) -> None:
-        with record_function(label):
+        with labelled(label):
             for stage in self.stages:
                 next(stage, None)
 

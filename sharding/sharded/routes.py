@@ -43,9 +43,9 @@ class BlockRoute:
 
     def read(self, rows: Tensor) -> Tensor:
         """As bags of one. The kernel runs in every step, since Adam counts its calls."""
-        offsets = torch.arange(len(rows) + 1, device=rows.device) if len(rows) else rows.new_zeros(2)
-        found = self.kernel(indices=rows, offsets=offsets)
-        return found if len(rows) else found[:0]
+        if count := rows.numel():
+            return self.kernel(indices=rows, offsets=torch.arange(count + 1, device=rows.device))
+        return self.kernel(indices=rows, offsets=rows.new_zeros(2))[:0]
 
     def deliver(self, step: Step, rows: Tensor, places: Tensor) -> None:
         """Gives the model `rows[places]`, summed over each pooled lookup's bags."""
@@ -115,7 +115,7 @@ class Fetch(BlockRoute):
         found = self.read(asked) if self.kernel else asked.new_zeros(0, self.blocks.width, dtype=torch.float32)
         answering = _AllToAll(self._narrowed(found.detach()), theirs, mine)
         yield
-        rows = answering.wait().float().detach().requires_grad_()
+        rows = answering.wait().float().requires_grad_()
         self.deliver(step, rows, places)
         yield
         returning = _AllToAll(self._narrowed(_gradient(rows).mul_(self.loss_scale / self.ranks.size)), mine, theirs)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, dataclass
+from itertools import chain, repeat
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,6 +18,8 @@ from shardrec.trainer.data.partition import EpochPartition
 from shardrec.trainer.data.prefetch import prefetch
 from shardrec.trainer.data.reader import ParquetSource, Seed, Shuffle, Source
 from shardrec.trainer.data.rows import Rows, cut
+
+_STEPS_IN_A_MESSAGE = 8
 
 
 @dataclass(frozen=True)
@@ -146,20 +149,42 @@ def steps(
 
     growth = sampler.growth if sampler else 1
     spare_core = on_gpu or torch.get_num_threads() > 1
-    for step in prefetch(prepare(), 4) if background and spare_core else prepare():
-        batch, rows = step.batch, step.source_rows
-        if growth is None:
-            mine = torch.zeros(2, ranks.size, dtype=torch.float64)
-            mine[0, ranks.rank] = batch.examples
-            mine[1, ranks.rank] = step.weight
-            sizes, weights = ranks.sum(mine)
-            batch.stride, total = int(sizes.max()), float(weights.sum())
-        else:
-            batch.stride, total = -(-rows // ranks.size) * growth, rows * growth
+    coming = prefetch(prepare(), 4) if background and spare_core else prepare()
+    for step, stride, total in _shared_sizes(coming, ranks) if growth is None else _known_sizes(coming, ranks, growth):
         if examples.row_weight is not None:
-            total = rows * examples.row_weight
-        batch.scale = ranks.size / total if total else 0.0
+            total = step.source_rows * examples.row_weight
+        step.batch.stride, step.batch.scale = stride, ranks.size / total if total else 0.0
         yield step
+
+
+_Sized = tuple[Step, int, float]
+"""A step, the most examples that a rank has in it, and its weight on all ranks."""
+
+
+def _known_sizes(coming: Iterator[Step], ranks: Ranks, growth: int) -> Iterator[_Sized]:
+    return ((step, -(-step.source_rows // ranks.size) * growth, step.source_rows * growth) for step in coming)
+
+
+def _shared_sizes(coming: Iterator[Step], ranks: Ranks) -> Iterator[_Sized]:
+    """One message serves several steps, and is sent as many before they are due. So no step waits for it."""
+    together = _STEPS_IN_A_MESSAGE if ranks.size > 1 else 1
+    held: deque[Step] = deque()
+    unsent: list[tuple[int, float]] = []
+    messages: deque[Callable[[], torch.Tensor]] = deque()
+    known: deque[torch.Tensor] = deque()
+    for step in chain(coming, repeat(None, 2 * together)):
+        if step:
+            held.append(step)
+            unsent.append((step.batch.examples, step.weight))
+        if unsent and (len(unsent) == together or not step):
+            mine = torch.zeros(len(unsent), 2, ranks.size, dtype=torch.float64)
+            mine[..., ranks.rank] = mine.new_tensor(unsent)
+            messages.append(ranks.start_sum(mine))
+            unsent = []
+        if held and (len(held) >= 2 * together - 1 or not step):
+            known = known or deque(messages.popleft()())
+            sizes, weights = known.popleft()
+            yield held.popleft(), int(sizes.max()), float(weights.sum())
 
 
 def with_results(
