@@ -3,18 +3,22 @@
 A counter's `tally` does the work on a batch that changes nothing, and so may run on any thread. `add` takes its result.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS, UNSEEN_ROW
 from shardrec.models.regulariser import COUNT_SLOTS
-from shardrec.trainer.data.arrays import stored_values
+from shardrec.trainer.data.arrays import stored_values, validity
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.keys import GOLDEN, is_text, keys_of, mix
+from shardrec.trainer.features.stack import Stack
 
 MIN_COUNT = 2
 _SKETCH = 1 << 14
@@ -42,7 +46,10 @@ class RowCounter:
         return np.bitwise_and(self.space.encode(column, ids), COUNT_SLOTS - 1, dtype=np.intp)
 
     def add(self, slots: np.ndarray) -> None:
-        np.add.at(self.counts, slots, 1)
+        """Not by `np.add.at`, which holds Python's lock."""
+        torch.from_numpy(self.counts).index_add_(
+            0, torch.from_numpy(slots), torch.ones(1, dtype=torch.int64).expand(len(slots))
+        )
 
     def merge(self, other: "RowCounter") -> "RowCounter":
         self.counts += other.counts
@@ -63,13 +70,17 @@ class KeyCounter:
     def tally(self, column: str, ids: pa.Array) -> tuple[_Part, int]:
         """The distinct ids, and how many are missing."""
         try:
-            keys, counts, texts = _tally(column, ids)
+            keys, counts, texts = _tally(column, ids, _SHORT_TEXT + 1)
         except BadValue:
             keys_of(column, ids.dictionary_decode() if pa.types.is_dictionary(ids.type) else ids)  # Names the row.
             raise
-        if texts.null_count < len(texts) and _long(texts).any():
-            texts = pc.binary_slice(texts, 0, _SHORT_TEXT + 1)
         return (keys, counts, texts), len(ids) - int(counts.sum())
+
+    @staticmethod
+    def tally_dictionaries(arrays: Sequence[pa.Array]) -> list[tuple[_Part, int]]:
+        """As `tally` for each of several columns of one dictionary type, in far fewer calls. An error names no row."""
+        parts = _tally_dictionaries("", arrays, _SHORT_TEXT + 1)
+        return [(part, len(ids) - int(part[1].sum())) for part, ids in zip(parts, arrays)]
 
     def add(self, tallied: tuple[_Part, int]) -> None:
         self._take(tallied[0])
@@ -187,23 +198,37 @@ def _hashes(keys: np.ndarray) -> np.ndarray:
     return mix(keys.view(np.uint64) + GOLDEN)
 
 
-def _tally(column: str, ids: pa.Array) -> _Part:
+def _tally(column: str, ids: pa.Array, most_bytes: int | None = None) -> _Part:
     if is_text(ids.type):
         ids = ids.cast(pa.large_binary()).dictionary_encode()
     if pa.types.is_dictionary(ids.type):
-        indices = ids.indices
-        counts = np.bincount(
-            stored_values(indices.drop_null() if indices.null_count else indices), minlength=len(ids.dictionary)
-        )
-        used = np.flatnonzero(counts)
-        keys, values, present = keys_of(column, ids.dictionary.take(used))
-        counts = counts[used] if present is None else counts[used][present]
-    else:
-        keys, values, _ = keys_of(column, ids)
-        if not is_text(values.type):
-            keys, counts = np.unique(keys, return_counts=True)
-            return keys, counts, pa.nulls(len(keys), pa.large_binary())
-        counts = np.ones(len(keys), np.int64)
+        return _tally_dictionaries(column, [ids], most_bytes)[0]
+    keys, values, _ = keys_of(column, ids)
+    if is_text(values.type):
+        return keys, np.ones(len(keys), np.int64), _texts(values, most_bytes)
+    keys, counts = np.unique(keys, return_counts=True)
+    return keys, counts, pa.nulls(len(keys), pa.large_binary())
+
+
+def _tally_dictionaries(column: str, arrays: Sequence[pa.Array], most_bytes: int | None) -> list[_Part]:
+    entries, rows = Stack([len(ids.dictionary) for ids in arrays]), Stack([len(ids) for ids in arrays])
+    indices = pa.concat_arrays([ids.indices for ids in arrays])
+    places = np.add(
+        rows.shaped(stored_values(indices)), rows.each(np.array(entries.bounds[:-1])), dtype=np.intp
+    ).ravel()
+    counts = np.bincount(places[validity(indices)] if indices.null_count else places, minlength=entries.bounds[-1])
+    used = np.flatnonzero(counts)
+    keys, values, present = keys_of(column, pa.concat_arrays([ids.dictionary for ids in arrays]).take(used))
+    used = used if present is None else used[present]
+    counts, texts = counts[used], _texts(values, most_bytes)
+    # Copies, since a table with few ids may keep its parts for long, and a view would keep every table's.
+    return [
+        (keys[start:stop].copy(), counts[start:stop].copy(), pa.concat_arrays([texts[start:stop]]))
+        for start, stop in pairwise(np.searchsorted(used, entries.bounds).tolist())
+    ]
+
+
+def _texts(values: pa.Array, most_bytes: int | None) -> pa.Array:
     if not is_text(values.type):
-        return keys, counts, pa.nulls(len(keys), pa.large_binary())
-    return keys, counts, values.cast(pa.large_binary())
+        return pa.nulls(len(values), pa.large_binary())
+    return pc.binary_slice(values, 0, most_bytes) if most_bytes and _long(values).any() else values

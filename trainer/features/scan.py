@@ -21,6 +21,7 @@ from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.scans import SAMPLE_ROWS, sampled
 from shardrec.trainer.features import columns
+from shardrec.trainer.features.counting import KeyCounter
 from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.features.transform import Features
 
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from shardrec.trainer.features.fit import Target
 
 _VECTOR_VALUES = 4_000_000
+_STRINGS = pa.dictionary(pa.int32(), pa.string())
+"""As the reader gives them."""
 
 
 class _Tallies(NamedTuple):
@@ -84,11 +87,12 @@ class Scan:
             _finish([added for batch in adding for added in batch])
 
     def _tally(self, batch: pa.RecordBatch) -> _Tallies:
-        features, tallied, filled = self.features, {}, set()
-        for name in self.names:
-            ids, lengths = features.raw_ids(name, batch)
-            if len(ids):
-                filled.add(name)
+        features = self.features
+        raw = {name: features.raw_ids(name, batch) for name in self.names}
+        tallied = self._tally_strings({name: ids for name, (ids, _) in raw.items()})
+        for name, (ids, lengths) in raw.items():
+            if name in tallied:
+                continue
             try:
                 if known := self.known.get(features.table(name)):
                     ids = known.respelt(features.column(name), ids)
@@ -96,7 +100,17 @@ class Scan:
             except BadValue as error:
                 raise (error if lengths is None else columns.in_lists(error, lengths)) from None
         numbers = {name: features.raw_numbers(name, batch) for name in self.samples}
+        filled = {name for name, (ids, _) in raw.items() if len(ids)}
         return _Tallies(tallied, filled, numbers, _label_sums(self.target, batch) if self.target else np.zeros(5))
+
+    def _tally_strings(self, ids: dict[str, pa.Array]) -> dict[str, Any]:
+        """The columns of strings for new vocabularies, all at once. None of them if one has a bad value."""
+        tables = {name: self.features.table(name) for name in ids if ids[name].type == _STRINGS}
+        names = [n for n, t in tables.items() if isinstance(self.counters[t], KeyCounter) and t not in self.known]
+        try:
+            return dict(zip(names, KeyCounter.tally_dictionaries([ids[name] for name in names]))) if names else {}
+        except (BadValue, pa.ArrowInvalid):  # Arrow's strings hold 2 GiB at most.
+            return {}
 
     def _sample(self, numbers: dict[str, np.ndarray], position: int, count: int, rows: int) -> None:
         sizes = {name: min(SAMPLE_ROWS, _VECTOR_VALUES // (self.features.specs[name].size or 1)) for name in numbers}

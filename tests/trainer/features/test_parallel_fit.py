@@ -1,5 +1,6 @@
 """Threads and ranks share the fitting, and change nothing of its result."""
 
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -27,6 +28,7 @@ SPECS = {
     "place": {"type": "vector", "size": 2},
     "pair": {"type": "cross", "of": ["title", "price"]},
 }
+SIZES = {"few": 3, "many": 500, "some": 40}
 
 
 def write_log(folder, parts=7, rows=500):
@@ -57,6 +59,16 @@ def test_any_number_of_threads_stores_the_same_features(tmp_path, monkeypatch):
         stored.append({file.name: file.read_bytes() for file in (tmp_path / str(threads)).iterdir()})
     assert features.spaces["user"].encoding == "hash" and len(features.spaces["title"].ids()[0].as_py()) == 71
     assert stored[0] and stored[0] == stored[1] == stored[2]
+
+
+def test_columns_of_strings_that_are_tallied_together_keep_their_own_counts(tmp_path):
+    random = np.random.default_rng(1)
+    words = {name: [f"{name}{n}" if n else None for n in random.zipf(1.3, 900) % size] for name, size in SIZES.items()}
+    data = Dataset([write(tmp_path / "a.parquet", words, row_group_size=200)])
+    features = fit_features(dict.fromkeys(words, Feature(type="id")), data, Ranks(), 1000, min_count=1)
+    for name, column in words.items():
+        found = dict(zip([None, "unseen", *features.spaces[name].ids().to_pylist()], features.counts[name].tolist()))
+        assert Counter(found) == Counter(column)
 
 
 def read_footers(folder):
