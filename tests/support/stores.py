@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing.managers import BaseManager
@@ -21,11 +22,15 @@ _S3_ENVIRONMENT = {
 
 
 class Store(ThreadingHTTPServer):
-    """Serves objects by GCS's JSON API, for reading. To S3's client it is empty."""
+    """Serves objects for reading, by GCS's JSON API and by S3's."""
+
+    request_queue_size = 256
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.contents, self.descriptions, self.seen, self.whole, self.failure = {}, {}, [], [], None
+        self.delay = self.waiting = self.most_waiting = 0
+        self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def gs(self, name):
@@ -48,9 +53,31 @@ class Store(ThreadingHTTPServer):
             "timeCreated": f"2024-01-01T00:00:{generation:02}Z",
         } | ({"crc32c": digest} if checksum else {})
 
+    def copy(self, name, target):
+        self.contents[target], self.descriptions[target] = (
+            self.contents[name],
+            self.descriptions[name] | {"name": target},
+        )
+
     def fail(self, status):
         """Answers every request with it from now on."""
         self.failure = status
+
+    def slow_down(self, seconds):
+        """Delays every answer from now on."""
+        self.delay, self.most_waiting = seconds, 0
+
+    def most_at_once(self):
+        """The most requests that have been delayed at one time."""
+        return self.most_waiting
+
+    def wait(self):
+        with self.lock:
+            self.waiting += 1
+            self.most_waiting = max(self.most_waiting, self.waiting)
+        time.sleep(self.delay)
+        with self.lock:
+            self.waiting -= 1
 
     def requests(self):
         """Since the last call."""
@@ -67,32 +94,51 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         store, url = self.server, urlsplit(self.path)
         store.seen.append(self.path)
+        store.wait()
         name, query = unquote(url.path.partition("/o/")[2]), parse_qs(url.query)
         if store.failure:
             self._answer(store.failure, b"")
+        elif url.path.split("/")[1] == "bucket":
+            self._as_s3(unquote(url.path.removeprefix("/bucket").lstrip("/")), query)
         elif url.path.endswith("/o"):
             found = [entry for name, entry in store.descriptions.items() if name.startswith(query["prefix"][0])]
             self._answer(200, json.dumps({"items": found}).encode())
         elif name not in store.contents:
             self._answer(404, b"")
         elif query.get("alt") == ["media"]:
-            content = store.contents[name]
-            first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
-            part = content[int(first) : int(last or len(content)) + 1]
-            with suppress(ConnectionError):
-                self._answer(200, part)
-                if len(part) == len(content):
-                    store.whole.append(name)
+            self._send(name)
         else:
             self._answer(200, json.dumps(store.descriptions[name]).encode())
 
     do_HEAD = do_GET
 
+    def _as_s3(self, name, query):
+        contents = self.server.contents
+        if "list-type" in query:
+            names = [name for name in sorted(contents) if name.startswith(query.get("prefix", [""])[0])]
+            found = (f"<Contents><Key>{name}</Key><Size>{len(contents[name])}</Size></Contents>" for name in names)
+            listing = f"<KeyCount>{len(names)}</KeyCount><IsTruncated>false</IsTruncated>{''.join(found)}"
+            self._answer(200, f"<ListBucketResult>{listing}</ListBucketResult>".encode())
+        elif name in contents:
+            self._send(name)
+        else:
+            self._answer(404, b"")
+
+    def _send(self, name):
+        content = self.server.contents[name]
+        first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        part = memoryview(content)[int(first) : int(last or len(content)) + 1]
+        with suppress(ConnectionError):
+            self._answer(200, part)
+            if len(part) == len(content) and self.command == "GET":
+                self.server.whole.append(name)
+
     def _answer(self, status, body):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command == "GET":
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass

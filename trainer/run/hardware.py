@@ -42,7 +42,7 @@ def use_cores(ranks: Ranks, threads: int | None = None) -> int:
         _settle_threads(cores[first : first + threads] if threads * len(neighbours) == len(cores) else cores)
     torch.set_num_threads(threads)
     pa.set_cpu_count(threads)
-    _keep_freed_memory(32 << 20)
+    keep_freed_memory(32 << 20)
     return threads
 
 
@@ -55,7 +55,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 def tune_network(network: Network, config: ResolvedTrain, ranks: Ranks, examples: int) -> str:
     """Sets the precision and compilation of training, and returns a line for the log."""
     device = ranks.device
-    _keep_freed_memory(256 << 20)  # Only now, as each step wants the same blocks again. Fitting would scatter them.
+    keep_freed_memory()  # Only now, as each step wants the same blocks again. Fitting would scatter them.
     network.bf16 = config.precision == "bf16" or (config.precision == "auto" and has_fast_bf16(device))
     network.graphed = _replays(network, config, device)
     compiled = config.compile
@@ -125,7 +125,7 @@ def _settle_threads(cores: list[int]) -> None:
             os.sched_setaffinity(thread.id, cores)
 
 
-def _keep_freed_memory(largest: int) -> None:
+def keep_freed_memory(largest: int = 256 << 20) -> None:
     """By default glibc returns each step's tensors to the kernel, and the next step faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold, arena_max = -1, -3, -8
