@@ -21,6 +21,7 @@ from shardrec.sharding.engine import Engine
 from shardrec.trainer.build import fit_task, training_engine
 from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.data.synthetic import ClickLog
+from shardrec.trainer.io.outputs import require_unused
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run import hardware
 from shardrec.trainer.run.checkpoints import Checkpoints, io_threads
@@ -75,7 +76,7 @@ def main() -> None:
             2**63, size=(max(1, round(options.gigabytes * 1e9 / PIECE)), PIECE // 8)
         )
         folder = Location.of(options.folder or scratch) / "checkpoint-speed"
-        folder.require_unused()
+        require_unused(folder)
         rounds = [one_round(engine, folder, [row.view(np.uint8).data for row in noise]) for _ in range(ROUNDS)]
         folder.delete()
     print(

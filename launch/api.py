@@ -65,12 +65,14 @@ def generate(out: Path, rows: int = 1_000_000, ids: int = 20_000, seed: int = 0)
 def init(data: Path, *settings: Setting, out: Path | None = None) -> str:
     """A config with the settings and the features that training would infer, as YAML. It is also written to `out`."""
     config = _load(*settings, {"data.train": data})
-    if out and os.path.exists(out):
-        raise UserError(f"{out} already exists. Give another name with --out.")
+    from shardrec.trainer.io.outputs import require_unused
+    from shardrec.trainer.io.storage import Location
+
+    if out:
+        require_unused(Location.of(out), file=True)
     text = call(f"{_JOBS}.init:starter_config", config)
     if out:
-        with open(out, "x", encoding="utf-8") as file:
-            file.write(text)
+        Location.of(out).write(text.encode())
         log.info(f"Wrote {out}. Train with: shardrec train {out}{'' if config.out else ' out=runs/first'}")
     return text
 
@@ -259,11 +261,9 @@ def _configure(settings: Sequence[Setting], out: Path | None, data: Mapping[str,
     if not data:
         return config
     from shardrec.trainer.data.frames import kept_in
+    from shardrec.trainer.io.outputs import require_own
     from shardrec.trainer.io.storage import Location
 
-    root = Location.of(config.out or "")
-    names = [] if root.is_file() else [child.name for child in root.children()]
-    if not any(name.startswith(".shardrec") for name in names) and (root.is_file() or any(n[0] != "." for n in names)):
-        raise UserError(f"{root} is in use, and not by shardrec. Give a new folder as out.")
+    require_own(Location.of(config.out or ""))
     folder = below(config.out or "", _FRAMES)
     return _load(config, {f"data.{name}": kept_in(folder, rows) for name, rows in data.items() if rows is not None})

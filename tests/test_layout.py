@@ -1,5 +1,7 @@
 import ast
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -12,6 +14,11 @@ LIBRARIES = {
     "sharding": {"pyarrow", "torchx"},
     "trainer": {"torchx"},
 }
+ROOMS = [
+    "io", "config", "data", "features", "convert sequences", "sampling", "search", "metrics", "export", "run", "tasks",
+    "build", "loop", "train", "planning", "jobs", "study bench",
+]  # fmt: skip
+"""Of `trainer/`. Each imports only those before it, and two that are listed together do not import each other."""
 
 
 def imports(path):
@@ -36,6 +43,24 @@ def test_only_ops_tests_the_device_or_chooses_a_kernel():
     tests = re.compile(r"is_(cuda|cpu|compiling|autocast)|\.device(\.| [!=]=)|torch\.(cuda|cpu|backends)|triton")
     found = {path.parent for path in (ROOT / "models").rglob("*.py") if tests.search(path.read_text())}
     assert found == {ROOT / "models" / "ops"}
+
+
+def test_each_room_imports_only_those_before_it():
+    place = {room: number for number, rooms in enumerate(ROOMS) for room in rooms.split()}
+    backwards = []
+    for path in (ROOT / "trainer").rglob("[!_]*.py"):
+        room = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        others = {name.split(".")[2] for name in imports(path) if name.startswith("shardrec.trainer.")} - {room}
+        backwards += [(str(path), other) for other in others if place[other] >= place[room]]
+    assert not backwards
+
+
+def test_the_scorer_imports_no_engine_planner_or_process_group():
+    code = "import sys, shardrec.trainer.export.scorer; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    rooms = ("engine", "dense", "backends", "planner", "distributed", "sharded", "plain")
+    banned = ("torchrec", "fbgemm_gpu", "shardrec.trainer.run", *(f"shardrec.sharding.{room}" for room in rooms))
+    assert "shardrec.trainer.export.scorer" in loaded and not [name for name in loaded if name.startswith(banned)]
 
 
 def test_every_folder_of_code_is_packaged():

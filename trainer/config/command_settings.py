@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Self
 
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from shardrec.models.errors import UserError, nearest
 from shardrec.models.options import Section
@@ -12,6 +12,16 @@ class CommandSettings(Section):
     model_config = Section.model_config | {"coerce_numbers_to_str": True}
 
     command: ClassVar[str]
+
+    def faults(self) -> dict[str, object]:
+        """Each mistake that options can make together, and whether these do."""
+        return {}
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if found := [fault for fault, made in self.faults().items() if made]:
+            raise ValueError(found[0])
+        return self
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:

@@ -21,6 +21,7 @@ from shardrec.trainer.convert.splits import Splitter
 from shardrec.trainer.data.frames import Data, Path, as_files
 from shardrec.trainer.data.split_writer import SPLITS, SplitWriter
 from shardrec.trainer.io.addresses import below
+from shardrec.trainer.io.outputs import require_unused
 from shardrec.trainer.io.storage import Location
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def convert(
     for split in ("valid", "test"):
         if given[split] is not None and (getattr(settings, split) or getattr(settings, f"{split}_from")):
             raise UserError(f"--{split}-file gives the {split} rows, so they cannot also be split off.")
-    place.require_unused()
+    require_unused(place)
     with ExitStack() as stack:
         addresses = {split: stack.enter_context(as_files(data)) for split, data in given.items() if data is not None}
         sources = Sources(dict(addresses), settings)

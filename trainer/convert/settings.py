@@ -4,7 +4,7 @@ import io
 import os
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from shardrec.models.errors import UserError
 from shardrec.models.options import Many
@@ -75,11 +75,10 @@ class Settings(CommandSettings):
     def _names_alone(cls, value: Any) -> Any:
         return dict.fromkeys([value] if isinstance(value, str) else value) if not isinstance(value, dict) else value
 
-    @model_validator(mode="after")
-    def _check(self) -> "Settings":
+    def faults(self) -> dict[str, object]:
         shares, starts = self.valid or self.test, self.valid_from or self.test_from
         typed = [*self.text, *self.numbers, *self.lists]
-        faults = {
+        return {
             "--valid and --test leave no rows to train on": (self.valid or 0) + (self.test or 0) >= 1,
             "give the split as shares or as --valid-from and --test-from, not both": shares and starts,
             "--valid-from and --test-from need --by-time": starts and not self.by_time,
@@ -89,7 +88,3 @@ class Settings(CommandSettings):
             "a file without a header needs --columns": self.header is False and not self.columns,
             "a column is named twice by --text, --number and --list": len(set(typed)) < len(typed),
         }
-        for fault, found in faults.items():
-            if found:
-                raise ValueError(fault)
-        return self

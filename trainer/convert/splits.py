@@ -1,7 +1,6 @@
 """Assigns rows to train, valid and test: at random, or by time."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +8,9 @@ import pyarrow as pa
 from shardrec.models.errors import UserError
 from shardrec.trainer.convert.settings import Settings
 from shardrec.trainer.convert.sources import Block, quoted
+from shardrec.trainer.data.sketch import ScoreSketch
+from shardrec.trainer.data.split_times import split_starts
 from shardrec.trainer.data.split_writer import SPLITS
-from shardrec.trainer.metrics.auc import ScoreSketch
 
 
 class Splitter:
@@ -35,10 +35,10 @@ class Splitter:
         if valid or test:
             self.cuts = self._quantiles(blocks, bool(valid), bool(test))
         else:
-            last = _key(settings.test_from, kind) if settings.test_from else np.inf
-            self.cuts = np.array([_key(settings.valid_from, kind) if settings.valid_from else last, last])
-            if self.cuts[0] > self.cuts[1]:
-                raise UserError("--valid-from is later than --test-from.")
+            unit = pa.timestamp("us", "UTC") if pa.types.is_temporal(kind) else pa.float64()
+            first, last = split_starts(settings.valid_from, settings.test_from, unit)
+            last = np.inf if last is None else last
+            self.cuts = np.array([last if first is None else first, last], np.float64)
 
     def assign(self, block: Block) -> np.ndarray:
         """Each row's place in SPLITS."""
@@ -70,14 +70,3 @@ class Splitter:
         first, last = (int(np.abs(before - cut).argmin()) for cut in self.cuts)
         last = min(max(last, 1 + valid), len(times) - test)
         return np.append(times, np.inf)[[max(1, min(first, last - 1)) if valid else last, last]]
-
-
-def _key(text: str, kind: pa.DataType) -> float:
-    try:
-        if not pa.types.is_temporal(kind):
-            return float(text)
-        time = datetime.fromisoformat(text)
-    except ValueError:
-        wanted = "a time such as 2024-01-31 or 2024-01-31T12:00" if pa.types.is_temporal(kind) else "a number"
-        raise UserError(f"a split cannot start at {quoted(text)}: the column needs {wanted}.") from None
-    return float(round((time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp() * 1e6))

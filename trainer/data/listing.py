@@ -11,10 +11,8 @@ from pyarrow import fs
 
 from shardrec.models.errors import UserError
 from shardrec.trainer.data.table_formats import find_tables, live_files
+from shardrec.trainer.io.outputs import UNFINISHED
 from shardrec.trainer.io.storage import Location
-
-UNFINISHED = "_UNFINISHED"
-"""Marks a folder while its files get their names, one at a time."""
 
 _NOT_DATA = re.compile(
     r"(\.(md|ya?ml|log|crc|names)|_\$folder\$|^Thumbs\.db|^(README|LICENSE)(\.txt|\.html)?)$", re.IGNORECASE

@@ -5,7 +5,7 @@ trained on, so a run can resume on other ranks and still see every row once.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 
 Span = tuple[int, int]
 
@@ -19,6 +19,15 @@ def within(spans: Sequence[Span], start: int, stop: int) -> list[Span]:
             chosen.append((low, high))
         passed += last - first
     return chosen
+
+
+def spaced_spans(rows: int, wanted: int, places: int, starts: Sequence[int] | None = None) -> list[Span]:
+    """About `wanted` rows from evenly spaced places, since files may be sorted. A span begins at one of `starts`."""
+    if rows <= wanted:
+        return [(0, rows)]
+    starts = starts or range(rows)
+    firsts = sorted({starts[len(starts) * place // places] for place in range(places)})
+    return [(first, min(limit, first + wanted // len(firsts))) for first, limit in pairwise([*firsts, rows])]
 
 
 class EpochPartition:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.data.hashing import mix
 from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.features.keys import mix
 
 SAMPLE_ROWS = 200_000
 

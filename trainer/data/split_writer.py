@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from shardrec.trainer.data.listing import UNFINISHED
 from shardrec.trainer.data.row_groups import RowGroupWriter
+from shardrec.trainer.io.outputs import require_unused, unfinished
 from shardrec.trainer.io.storage import Location
 
 SPLITS = ("train", "valid", "test")
@@ -56,15 +56,11 @@ class SplitWriter:
     def _publish(self) -> None:
         while self._writers:
             self._writers.popitem()[1].close()
-        self.out.require_unused()  # Another job may have taken the name meanwhile.
-        marks = {file.parent / UNFINISHED for file in self._drafts if file != self.out}
-        for mark in marks:
-            mark.write(b"")
-        for file in list(self._drafts):
-            self._drafts[file].move(file)
-            del self._drafts[file]
-        for mark in marks:
-            mark.delete()
+        require_unused(self.out)  # Another job may have taken the name meanwhile.
+        with unfinished({file.parent for file in self._drafts if file != self.out}):
+            for file in list(self._drafts):
+                self._drafts[file].move(file)
+                del self._drafts[file]
 
     def _discard(self) -> None:
         for writer in self._writers.values():

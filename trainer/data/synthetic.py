@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardrec.models.errors import UserError
-from shardrec.trainer.features.keys import mix
+from shardrec.trainer.data.hashing import mix
+from shardrec.trainer.io.outputs import require_unused
 from shardrec.trainer.io.storage import Location
 
 CRITEO_SIZES = (
@@ -81,8 +81,7 @@ class ClickLog:
 
     def write_splits(self, out: str | os.PathLike[str], rows: int) -> None:
         """Writes the folders `train`, and `valid` and `test` with a tenth as many rows."""
-        if Location.of(out).children():
-            raise UserError(f"{out} is not empty. Give a new folder.")
+        require_unused(Location.of(out))
         for split, (name, count) in enumerate({"train": rows, "valid": rows // 10, "test": rows // 10}.items()):
             self.write(Location.of(out) / name, count, split)
 

@@ -8,20 +8,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.data.listing import UNFINISHED
 from shardrec.trainer.data.row_groups import write_batches
+from shardrec.trainer.io.outputs import UNFINISHED, require_unused, unfinished
 from shardrec.trainer.io.storage import Location
 
 JOB_ID = "TORCHX_JOB_ID"
 """The variable that has the same value in every attempt at one job."""
 
 
-def require_unused(out: str | os.PathLike[str], ranks: Ranks) -> None:
+def check_output(out: str | os.PathLike[str], ranks: Ranks) -> None:
     """Lets a command refuse its output's name before it does any work. A retry first removes what its job left."""
 
     def check() -> None:
         _remove_last_attempt(Location.of(out))
-        Location.of(out).require_unused()
+        require_unused(Location.of(out))
 
     ranks.from_leader(check)
 
@@ -33,16 +33,19 @@ def write_parts(
 
     Nothing appears under its final name until every rank has finished, and nothing is overwritten.
     """
-    require_unused(out, ranks)
+    check_output(out, ranks)
     place = Location.of(out)
     *drafts, joined = ranks.from_leader(lambda: [_folder(place).draft(_owner(place)) for _ in range(ranks.size + 1)])
     mine = drafts[ranks.rank]
     try:
         write_batches(batches, schema, mine)
         ranks.barrier()
-        ranks.from_leader(place.require_unused)  # Another job may have taken the name meanwhile.
+        ranks.from_leader(lambda: require_unused(place))  # Another job may have taken the name meanwhile.
         if place == _folder(place):
-            _publish_part(mine, place, ranks)
+            with unfinished([place] if ranks.leader else [], _owner(place)):
+                ranks.barrier()
+                mine.move(place / f"part-{ranks.rank:05}.parquet")
+                ranks.barrier()
         elif ranks.size == 1:
             mine.move(place)
         elif ranks.leader:
@@ -54,16 +57,6 @@ def write_parts(
         mine.delete()
         if ranks.leader:
             joined.delete()
-
-
-def _publish_part(draft: Location, folder: Location, ranks: Ranks) -> None:
-    """The parts get their names one at a time, and a job may die between two."""
-    mark = folder / UNFINISHED
-    ranks.from_leader(lambda: mark.write(_owner(folder).encode()))
-    draft.move(folder / f"part-{ranks.rank:05}.parquet")
-    ranks.barrier()
-    if ranks.leader:
-        mark.delete()
 
 
 def _remove_last_attempt(place: Location) -> None:

@@ -1,17 +1,14 @@
 """An export's folder. `export.json` gives its format and the size and checksum of every other file."""
 
-import os
 import shutil
 import tempfile
-import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pyarrow import fs
-
 from shardrec.models.errors import UserError
+from shardrec.trainer.io.outputs import drafted_folder
 from shardrec.trainer.io.storage import Location
 
 FORMAT = 1
@@ -29,11 +26,6 @@ def is_export(place: Location) -> bool:
     return (place / MANIFEST).exists()
 
 
-def require_new(place: Location) -> None:
-    if place.is_file() or place.children():
-        raise UserError(f"{place} already exists. Remove it, or give another name.")
-
-
 def require_room(folder: Path, size: int, what: str, advice: str) -> None:
     if size > (free := shutil.disk_usage(folder).free):
         raise UserError(
@@ -44,27 +36,11 @@ def require_room(folder: Path, size: int, what: str, advice: str) -> None:
 @contextmanager
 def publishing(place: Location) -> Iterator[Path]:
     """A local folder to fill. It becomes the export `place`, whole, if the block ends without an error."""
-    require_new(place)
-    place.parent.make_folder()
-    # Beside its target, so that one rename publishes it. `mkdtemp` would make it private to this user.
-    parent = os.path.dirname(os.path.realpath(place.path)) if place.local else tempfile.gettempdir()
-    draft = Path(parent, f".export-{uuid.uuid4().hex}.draft")
-    draft.mkdir()
-    try:
+    with drafted_folder(place, last=MANIFEST) as draft:
         yield draft
         files = {path.relative_to(draft).as_posix(): path for path in sorted(draft.rglob("*")) if path.is_file()}
         listed = {name: {"bytes": path.stat().st_size, "crc32": _checksum(path)} for name, path in files.items()}
         (Location.of(draft) / MANIFEST).write_json({"format": FORMAT, "files": listed})
-        require_new(place)
-        if place.local:
-            for path in files.values():
-                with open(path, "r+b") as file:
-                    os.fsync(file.fileno())
-            os.rename(draft, os.path.realpath(place.path))
-        else:
-            _upload(draft, [*files, MANIFEST], place)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
@@ -85,7 +61,7 @@ def opened(place: Location, verify: bool = True) -> Iterator[Path]:
         require_room(Path(scratch), size, f"a local copy of {place} takes", "Set TMPDIR to a folder on a larger disk.")
         for name in filter(lambda name: (place / name).exists(), listed):
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            _copy(place / name, Location.of(scratch) / name)
+            (place / name).copy(Location.of(scratch) / name)
         yield _checked(Path(scratch), listed, place, verify)
 
 
@@ -123,18 +99,3 @@ def _checksum(path: Path) -> int:
         while chunk := file.read(_CHUNK):
             checksum = zlib.crc32(chunk, checksum)
     return checksum
-
-
-def _upload(draft: Path, names: list[str], place: Location) -> None:
-    """An object store cannot rename a folder. The manifest goes last, and without it the folder is no export."""
-    try:
-        for name in names:
-            _copy(Location.of(draft) / name, place / name)
-    except BaseException:
-        for name in names:
-            (place / name).delete()
-        raise
-
-
-def _copy(source: Location, target: Location) -> None:
-    fs.copy_files(source.path, target.path, source.filesystem, target.filesystem)

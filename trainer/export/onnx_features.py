@@ -8,10 +8,10 @@ import pyarrow as pa
 from onnx import TensorProto
 
 from shardrec.models.inputs import MISSING_ROW, NUMBERS, RESERVED_ROWS, UNSEEN_ROW, weights_key
+from shardrec.trainer.data.hashing import GOLDEN
 from shardrec.trainer.export.onnx_graph import ML_DOMAIN, Graph, Value, places, starts
 from shardrec.trainer.export.onnx_inputs import IdInput
 from shardrec.trainer.features.ids import IdSpace
-from shardrec.trainer.features.keys import GOLDEN
 from shardrec.trainer.features.numbers import CLIP, NumberFit
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.features.vectors import LARGEST, VectorFit

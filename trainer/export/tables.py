@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,9 +18,6 @@ from shardrec.models.inputs import Table
 from shardrec.sharding import slices
 from shardrec.sharding.safetensors_header import header
 from shardrec.sharding.shards import WEIGHTS, Shard
-
-if TYPE_CHECKING:
-    from shardrec.trainer.run.checkpoints import Checkpoint
 
 BLOCK_BYTES = 64 << 20
 
@@ -54,12 +50,14 @@ def stored_bytes(tables: Sequence[Table], int8: bool = False) -> int:
     return sum(table.rows * (table.stored_width + 4 if int8 else table.stored_width * 4) for table in tables)
 
 
-def write_tables(checkpoint: "Checkpoint", tables: Sequence[Table], path: Path, int8: bool = False) -> None:
+def write_tables(
+    index: Sequence[slices.Slice], read: slices.Read, tables: Sequence[Table], path: Path, int8: bool = False
+) -> None:
     """The safetensors library saves only what is in memory, so the header is written here."""
     path.write_bytes(_header(tables, int8))
     extents = read_extents(path)
     with open(path, "r+b") as file:
-        for block in _read_blocks(checkpoint, tables):
+        for block in _read_blocks(index, read, tables):
             arrays = {values_key(block.table): block.tensor}
             if int8:
                 scales = block.tensor.abs().amax(dim=1, keepdim=True) / 127
@@ -131,13 +129,13 @@ def _header(tables: Sequence[Table], int8: bool) -> bytes:
     return header(arrays)
 
 
-def _read_blocks(checkpoint: "Checkpoint", tables: Sequence[Table]) -> Iterator[Shard]:
+def _read_blocks(index: Sequence[slices.Slice], read: slices.Read, tables: Sequence[Table]) -> Iterator[Shard]:
     """Whole rows in order, whatever plan saved them. Small tables are read together, as they share their files."""
-    index = [entry for entry in checkpoint.index if entry.part == WEIGHTS]
+    index = [entry for entry in index if entry.part == WEIGHTS]
     numbers = {table.name: number for number, table in enumerate(tables)}
     table_of = np.array([numbers.get(entry.table, -1) for entry in index])
     tops, heights = np.array([entry.row for entry in index]), np.array([entry.rows for entry in index])
-    read = lru_cache(1)(checkpoint.read)  # A block mostly starts in the slice where the last one ended.
+    read = lru_cache(1)(read)  # A block mostly starts in the slice where the last one ended.
     for blocks in _empty_blocks(tables):
         wanted = np.zeros(len(index), bool)
         for block in blocks:

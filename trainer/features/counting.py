@@ -16,8 +16,9 @@ from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS, UNSEEN_ROW
 from shardrec.models.regulariser import COUNT_SLOTS
 from shardrec.trainer.data.arrays import stored_values, validity
 from shardrec.trainer.data.bad_value import BadValue
+from shardrec.trainer.data.hashing import GOLDEN, mix
 from shardrec.trainer.features.ids import IdSpace
-from shardrec.trainer.features.keys import GOLDEN, is_text, keys_of, mix
+from shardrec.trainer.features.keys import is_text, keys_of
 from shardrec.trainer.features.stack import Stack
 
 MIN_COUNT = 2

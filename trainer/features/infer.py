@@ -1,7 +1,6 @@
 """Chooses features from the columns' types and a sample of their values."""
 
 import logging
-import re
 from collections.abc import Collection
 
 import numpy as np
@@ -16,7 +15,7 @@ from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.padding import point_out_padding
 from shardrec.trainer.features.peek import peek
-from shardrec.trainer.features.readings import HISTORY_WORDS, LATER_TIMES, Readings, plain_type, readings_of
+from shardrec.trainer.features.readings import HISTORY_NAME, LATER_TIMES, Readings, plain_type, readings_of
 from shardrec.trainer.features.transform import Features
 
 log = logging.getLogger(__name__)
@@ -135,10 +134,10 @@ def _find_histories(specs: dict[str, Feature], sample: dict[str, list[pa.Array]]
     """A list named like `hist_item` or `item_history` is a history of `item`. Lists of equal lengths are aligned."""
     histories: dict[bytes, str] = {}
     for name, parts in sample.items():
-        match = re.fullmatch(rf"{HISTORY_WORDS}_(?P<a>.+)|(?P<b>.+)_{HISTORY_WORDS}", name, re.IGNORECASE)
+        match = HISTORY_NAME.fullmatch(name)
         if specs[name].type != "ids" or not match:
             continue
-        stem = match["a"] or match["b"]
+        stem = match[1] or match[2]
         targets = [s for s in (stem, stem.removesuffix("s"), f"{stem.removesuffix('s')}_id") if s in specs]
         if targets and specs[targets[0]].type == "number" and targets[0] in sample:
             specs[targets[0]] = Feature(type="id")

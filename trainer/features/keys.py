@@ -13,24 +13,13 @@ import pyarrow.compute as pc
 from shardrec.models.inputs import MISSING_ROW
 from shardrec.trainer.data.arrays import stored_values
 from shardrec.trainer.data.bad_value import BadValue
+from shardrec.trainer.data.hashing import GOLDEN, mix
 
 MAX_ID_BYTES = 65_536
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 _TAIL_MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
 _ZEROS, _HIGH_NIBBLES = np.uint64(0x3030303030303030), np.uint64(0xF0F0F0F0F0F0F0F0)
 _INT64 = np.iinfo(np.int64)
-
-
-def mix(keys: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser: a bijection in which each bit moves all the others."""
-    keys = keys.view(np.uint64)
-    mixed = keys ^ (keys >> 30)
-    mixed *= np.uint64(0xBF58476D1CE4E5B9)
-    mixed ^= mixed >> 27
-    mixed *= np.uint64(0x94D049BB133111EB)
-    mixed ^= mixed >> 31
-    return mixed
 
 
 def spread(keys: np.ndarray, sizes: np.ndarray | np.uint64) -> np.ndarray:

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pyarrow as pa
 
 from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.partition import spaced_spans
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
 
@@ -21,9 +22,7 @@ def peek(data: Dataset, names: Sequence[str], most_rows: int = _ROWS) -> list[pa
     source = ParquetSource(data, names, lambda batch: Rows({"": _own_copy(batch)}, batch.num_rows))
     rows = int(max(64, min(most_rows, _VALUES // data.values_per_row(names))))
     starts = [0, *accumulate(file.groups[index] for file, index in source.groups)]
-    places = sorted({starts[i * (len(starts) - 1) // _PLACES] for i in range(_PLACES)})
-    spans = [(a, min(b, a + rows // len(places))) for a, b in zip(places, [*places[1:], data.rows])]
-    return [chunk[""] for chunk in source.read([(0, data.rows)] if data.rows <= rows else spans)]
+    return [chunk[""] for chunk in source.read(spaced_spans(data.rows, rows, _PLACES, starts[:-1]))]
 
 
 def _own_copy(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -17,7 +17,7 @@ from shardrec.trainer.features.keys import can_be_ids, is_text
 from shardrec.trainer.features.label_evidence import may_have_steps, may_have_trend
 from shardrec.trainer.features.vectors import SHORT, is_embedding
 
-HISTORY_WORDS = r"(hist|history|histories|seq|sequence|last|past|prev|recent|clicked|viewed)"
+_HISTORY_WORDS = r"(?:hist|history|histories|seq|sequence|last|past|prev|recent|clicked|viewed)"
 LATER_TIMES = "later data holds other times; name it under `features` to use it"
 
 _FEW_VALUES = 32
@@ -25,7 +25,8 @@ _LONG_TEXT = 100
 _COMMON = 10
 """Rows that a value of a likely number needs for a table row of its own. Fewer share a value by chance."""
 _ENTITY = re.compile(r"(user|item)s?", re.IGNORECASE)
-_HISTORY = re.compile(rf"{HISTORY_WORDS}_.+|.+_{HISTORY_WORDS}", re.IGNORECASE)
+HISTORY_NAME = re.compile(rf"{_HISTORY_WORDS}_(.+)|(.+)_{_HISTORY_WORDS}", re.IGNORECASE)
+"""One of its two groups holds what the list is a history of."""
 _OCCASION = re.compile(
     r"(.*[_\W])?(request|req|session|impression|pageview|auction|trace|transaction)[_\W]?(id|uuid|guid|key)",
     re.IGNORECASE,
@@ -120,7 +121,7 @@ def _of_lists(name: str, parts: list[pa.Array]) -> tuple[Readings, Readings] | s
     sample = values.reshape(-1, size)
     as_numbers = {f"[{element}]": Feature(type="number", element=element) for element in range(size)}
     signed = np.mean(values < -1) > 0.1
-    if whole and not signed and (not floating or _HISTORY.fullmatch(name)):
+    if whole and not signed and (not floating or HISTORY_NAME.fullmatch(name)):
         return as_ids, as_numbers if size <= SHORT and _unlike_elements(sample) else {}
     return {"": Feature(type="vector", size=size)} if size > SHORT or is_embedding(sample) else as_numbers, {}
 

@@ -14,11 +14,12 @@ import pyarrow as pa
 from shardrec.models.inputs import NUMBERS, DenseFeature, IdFeature, Schema, weights_key
 from shardrec.trainer.config.features import MAX_LIST_LENGTH, Feature, table_owners
 from shardrec.trainer.data.bad_value import BadValue
+from shardrec.trainer.data.hashing import GOLDEN, mix
 from shardrec.trainer.data.rows import Ragged, Rows, offsets_of, ranges
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.encoder import ColumnEncoder
 from shardrec.trainer.features.ids import IdSpace
-from shardrec.trainer.features.keys import GOLDEN, equal_to, mix
+from shardrec.trainer.features.keys import equal_to
 from shardrec.trainer.features.numbers import NumberFit
 from shardrec.trainer.features.trees import Trees
 from shardrec.trainer.features.vectors import VectorFit

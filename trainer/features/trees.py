@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardrec.models.errors import import_extra
-from shardrec.trainer.features.keys import mix
+from shardrec.trainer.data.hashing import mix
 
 TREES = 100
 LEAVES = 32

@@ -18,7 +18,7 @@ from pyarrow import fs
 from shardrec.models.errors import UserError
 from shardrec.trainer.io.addresses import absolute, without_query
 
-_DRAFT = ".draft"
+DRAFT = ".draft"
 _MOST_COPIED_BYTES = 5 << 30
 """pyarrow moves a file on S3 with one copy request, which S3 refuses above this size."""
 
@@ -70,18 +70,12 @@ class Location:
         found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
         return [self / name for name in sorted(info.base_name for info in found)]
 
-    def require_unused(self) -> None:
-        """For an output's name. Drafts do not count: they are this job's own, or what a killed one left."""
-        taken = self.exists() if self.name.endswith(".parquet") else self.is_file()
-        if taken or any(not child.name.endswith(_DRAFT) for child in self.children()):
-            raise UserError(f"{self} already exists. Remove it, or give another name.")
-
     def draft(self, owner: str = "") -> "Location":
         """A new hidden name in this folder, for a file that is not whole yet."""
-        return self / f".{uuid.uuid4().hex}{owner}{_DRAFT}"
+        return self / f".{uuid.uuid4().hex}{owner}{DRAFT}"
 
     def drafts(self, owner: str) -> list["Location"]:
-        return [child for child in self.children() if child.name.endswith(f"{owner}{_DRAFT}")]
+        return [child for child in self.children() if child.name.endswith(f"{owner}{DRAFT}")]
 
     def make_folder(self) -> None:
         if self.local:  # An object store has no folders to make.
@@ -130,6 +124,9 @@ class Location:
             if os.path.exists(draft):
                 os.unlink(draft)
 
+    def copy(self, target: "Location") -> None:
+        fs.copy_files(self.path, target.path, self.filesystem, target.filesystem)
+
     def move(self, target: "Location") -> None:
         """Gives a file another name on its store."""
         target.parent.make_folder()
@@ -149,7 +146,7 @@ class Location:
         self.delete()
 
     def sync(self) -> None:
-        """Makes a folder's list of files outlast a power cut."""
+        """Makes a file, or a folder's list of files, outlast a power cut."""
         if self.local:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:

@@ -14,6 +14,7 @@ from shardrec.trainer.export.description import Description, Link, load_weights
 from shardrec.trainer.export.tables import stored_bytes, write_tables
 from shardrec.trainer.features.coverage import used_rows
 from shardrec.trainer.features.store import save_features
+from shardrec.trainer.io.outputs import require_unused
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run.saved import SavedRun
 from shardrec.trainer.tasks.catalog import task_of
@@ -25,7 +26,7 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], int8: bool 
     `int8` stores the tables in a byte for each weight. `onnx` adds `model.onnx`, which reads the same tables.
     """
     place = Location.of(out)
-    folder.require_new(place)
+    require_unused(place, drafts=False)
     if onnx:
         for module in ("onnx", "onnxscript", "onnxruntime"):
             import_extra(module, "onnx")
@@ -65,7 +66,7 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], int8: bool 
         dense = {name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()}
         (draft / folder.DENSE).write_bytes(safetensors.torch.save(dense))
         save_features(replace(fitted.features, counts=used_rows(fitted.features)), Location.of(draft / folder.FEATURES))
-        write_tables(checkpoint, model.tables, draft / folder.TABLES, int8)
+        write_tables(checkpoint.index, checkpoint.read, model.tables, draft / folder.TABLES, int8)
         if onnx:
             from shardrec.trainer.export.onnx_form import write_onnx
 

@@ -16,7 +16,7 @@ from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.frames import Path, addresses
 from shardrec.trainer.data.kept import KEPT
 from shardrec.trainer.data.rows import offsets_of
-from shardrec.trainer.data.writer import require_unused, write_parts
+from shardrec.trainer.data.writer import check_output, write_parts
 from shardrec.trainer.sampling.lists import no_lists
 from shardrec.trainer.search.index import Index
 
@@ -59,7 +59,7 @@ def retrieve(
     ranks = join()
     keep = list(dict.fromkeys([keep] if isinstance(keep, str) else keep))
     _check(top, keep, search, recall)
-    require_unused(out, ranks)
+    check_output(out, ranks)
     data = Dataset(addresses(queries), ranks)
     data.require([*keep, *filter(None, [like])])
     retriever = Run.load(run, retrieval_only="`shardrec predict` scores its rows.").retriever()

@@ -19,7 +19,7 @@ from shardrec.trainer.data.partition import EpochPartition
 from shardrec.trainer.data.prefetch import prefetch
 from shardrec.trainer.data.reader import ParquetSource, Source
 from shardrec.trainer.data.rows import Rows, cut, offsets_of
-from shardrec.trainer.data.writer import require_unused, write_parts
+from shardrec.trainer.data.writer import check_output, write_parts
 from shardrec.trainer.export.folder import MANIFEST, is_export
 from shardrec.trainer.export.scorer import MODEL_ROWS, Scored, Scorer
 from shardrec.trainer.features.coverage import report_unknown, sample_for
@@ -53,7 +53,7 @@ def predict(
     keep = list(dict.fromkeys([keep] if isinstance(keep, str) else keep))
     if SCORE in keep:
         raise UserError(f'the column "{SCORE}" cannot be kept: the predictions have that name.')
-    require_unused(out, ranks)
+    check_output(out, ranks)
     exported = ranks.from_leader(lambda: _is_export_and_not_run(RunFolder(run_or_export)))
     features, model, score = (_from_export if exported else _from_run)(run_or_export, ranks)
     attended = _attention_columns(features, model, ranks.device, keep) if attention else []

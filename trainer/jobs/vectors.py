@@ -20,7 +20,7 @@ from shardrec.trainer.data.kept import KEPT
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.scans import own_span
-from shardrec.trainer.data.writer import require_unused, write_parts
+from shardrec.trainer.data.writer import check_output, write_parts
 from shardrec.trainer.features.fit import fit_features
 from shardrec.trainer.features.keys import keys_of
 from shardrec.trainer.run.checkpoints import Checkpoint
@@ -47,7 +47,7 @@ def vectors(
         raise UserError("--table and --users ask for different vectors. Give one of them.")
     if user and not users:
         raise UserError("--user has no effect without --users.")
-    require_unused(out, ranks)
+    check_output(out, ranks)
     if table:
         kind, width, blocks = _table_vectors(run, table, ranks)
     elif users:

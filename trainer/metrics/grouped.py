@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.features.keys import mix
+from shardrec.trainer.data.hashing import mix
 from shardrec.trainer.metrics.metric import Metric, Metrics
+from shardrec.trainer.metrics.retrieval import caught_and_ndcg
 
 PARTITION_ROWS = 1 << 20
 _RECORD = np.dtype([("group", "i8"), ("score", "f4"), ("label", "f4"), ("weight", "f4")])
@@ -81,11 +82,8 @@ def _sum_groups(records: np.ndarray, top: int) -> np.ndarray:
     aucs = np.bincount(group[ties], negative * above)[used] / (positives * negatives)[used]
     sizes = (positives + negatives)[used]
 
-    place, relevant = np.arange(len(records)) - starts[group], labels > 0.5
-    discounts = 1 / np.log2(np.arange(top) + 2)
-    gains = np.bincount(group, np.where(relevant & (place < top), discounts.take(place, mode="clip"), 0))
-    wanted = np.bincount(group, relevant).astype(int)
-    ndcg = gains[wanted > 0] / np.cumsum(discounts)[np.minimum(wanted[wanted > 0], top) - 1]
-    return np.array(
-        [(aucs * sizes).sum(), sizes.sum(), used.sum(), (~used).sum(), (gains > 0).sum(), ndcg.sum(), len(ndcg)]
-    )
+    relevant = np.flatnonzero(labels > 0.5)
+    wanted = np.bincount(group[relevant], minlength=len(starts))
+    caught, ndcg = caught_and_ndcg(group[relevant], relevant - starts[group[relevant]], wanted, top)
+    ranked = [np.count_nonzero(caught), ndcg.sum(), np.count_nonzero(wanted)]
+    return np.array([(aucs * sizes).sum(), sizes.sum(), used.sum(), (~used).sum(), *ranked])

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardrec.models.inputs import MISSING_ROW, UNSEEN_ROW
-from shardrec.trainer.features.keys import mix
-from shardrec.trainer.metrics.auc import ScoreSketch
+from shardrec.trainer.data.hashing import mix
+from shardrec.trainer.data.sketch import ScoreSketch
 from shardrec.trainer.metrics.metric import Metrics
 from shardrec.trainer.metrics.retrieval import ListMetrics
 from shardrec.trainer.sampling.lists import as_lists

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from shardrec.sharding.distributed.ranks import Ranks
-from shardrec.trainer.metrics.auc import ScoreSketch
+from shardrec.trainer.data.sketch import ScoreSketch
 from shardrec.trainer.metrics.metric import LOWEST, Metric, Metrics
 
 LOG_LOSS = Metric("logloss", LOWEST)

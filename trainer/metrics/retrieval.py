@@ -12,6 +12,18 @@ from shardrec.trainer.metrics.metric import Metric, Metrics
 from shardrec.trainer.sampling.lists import only, owners_of
 
 
+def caught_and_ndcg(
+    lists: np.ndarray, places: np.ndarray, wanted: np.ndarray, top: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each list, how many of its `wanted` relevant items lie in its `top`, and its NDCG there.
+
+    `lists` and `places` say where each relevant item stands, counted from zero.
+    """
+    discounts, shown = 1 / np.log2(np.arange(top) + 2), places < top
+    gains = np.bincount(lists[shown], discounts[places[shown]], len(wanted))
+    return np.bincount(lists[shown], minlength=len(wanted)), gains / discounts.cumsum()[wanted.clip(1, top) - 1]
+
+
 class ListMetrics:
     """Means over the queries that have a relevant item. One that the catalogue lacks counts as missed.
 
@@ -32,14 +44,11 @@ class ListMetrics:
         counts = np.bincount(np.concatenate([pairs >> 32, owners[~known]]), minlength=len(found))
         weights = (counts > 0) * (1.0 if weights is None else weights.astype(np.float64))
         asked = np.arange(len(found))[:, None] << 32 | found
-        hits = np.append(pairs, -1)[np.searchsorted(pairs, asked)] == asked
-        gains = 1 / np.log2(np.arange(found.shape[1]) + 2)
+        lists, places = np.nonzero(np.append(pairs, -1)[np.searchsorted(pairs, asked)] == asked)
         sums = [np.count_nonzero(counts), weights.sum()]
         for cut in self.cuts:
-            caught = hits[:, :cut].sum(axis=1)
-            ideal = gains.cumsum()[counts.clip(1, cut) - 1]
-            each = (caught / counts.clip(min=1), caught > 0, (hits[:, :cut] * gains[:cut]).sum(axis=1) / ideal)
-            sums += [(weights * values).sum() for values in each]
+            caught, ndcg = caught_and_ndcg(lists, places, counts, cut)
+            sums += [(weights * values).sum() for values in (caught / counts.clip(min=1), caught > 0, ndcg)]
         self.sums += sums
 
     def result(self, ranks: Ranks) -> Metrics:

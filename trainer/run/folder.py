@@ -14,6 +14,7 @@ from shardrec.trainer.config.schema import Config, ResolvedConfig
 from shardrec.trainer.config.trees import as_tree, given_tree
 from shardrec.trainer.data.datasets import Datasets
 from shardrec.trainer.data.fingerprint import Fingerprints, changes
+from shardrec.trainer.io.outputs import mark_own
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run.fitted import Fitted
 
@@ -39,11 +40,7 @@ class RunFolder:
 
     def begin(self) -> None:
         """Takes an empty folder, or one that an earlier job left before its first checkpoint."""
-        marker = self.root / ".shardrec"
-        if not marker.exists():
-            if others := [child.name for child in self.root.children() if not child.name.startswith(".")]:
-                raise UserError(f'{self.root}: the folder holds "{others[0]}" but is not a run. Give a new one as out.')
-            marker.write(b"")
+        mark_own(self.root, "train")
         if self.metrics.exists():
             raise UserError(f"{self.root} holds a finished run whose checkpoints are gone. Give a new folder as out.")
         self._record.delete()

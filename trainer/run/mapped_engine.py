@@ -28,7 +28,7 @@ class MappedEngine(PlainEngine):
             advice = "Set TMPDIR to a folder on a larger disk, or spread the tables over more ranks."
             require_room(Path(scratch), size, "the tables do not fit in memory. On disk they take", advice)
             log.info(f"The tables ({size / 1e9:,.1f} GB) do not fit in memory, so they are mapped from {scratch}.")
-            write_tables(checkpoint, self.tables, Path(scratch, TABLES))
+            write_tables(checkpoint.index, checkpoint.read, self.tables, Path(scratch, TABLES))
             self.mapped = MappedTables(Path(scratch, TABLES))
 
     def shards(self) -> list[Shard]:

@@ -1,27 +1,29 @@
-"""Finds the features that a drawn negative must take from its own item.
+"""Whether a column goes with the item or with the user, from pairs of rows that share one of them.
 
-One that goes with the item and stayed with the positive would mark each negative by not suiting its item. One that goes
-with the user and was drawn would mark it by not suiting its user. A feature that reaches the user only through the
-items goes more closely with the item than with the user, and the other way round, so the closer one has it.
+A drawn negative must take its own item's features. One that stayed with the positive would mark each negative by not
+suiting its item, and a user's feature that was drawn would mark it by not suiting its user. A feature that reaches the
+user only through the items goes more closely with the item, and the other way round, so the closer one has it.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from shardrec.models.inputs import NUMBERS
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.data.hashing import mix
 from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.rows import Ragged, Rows
-from shardrec.trainer.features.keys import mix
+from shardrec.trainer.features.digests import NULL
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.sampling.negatives import ITEM, USER
 from shardrec.trainer.sampling.reservoir import Pairs, PairSample, prioritised
 
 _STANDARD_ERRORS = 4
 _DETERMINED = 0.8
+_LEAST_EVIDENCE = 20
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,7 @@ def dependences(
     features: Features, names: Sequence[str], positives: Source, size: int, ranks: Ranks
 ) -> dict[str, Dependence]:
     """From samples of `size` rows. Features that read one column go together, so they are measured as one."""
-    samples = [PairSample(ITEM, size), PairSample(USER, size)]
-    for rows in prioritised(positives, ranks):
-        for sample in samples:
-            sample.add(rows)
-    items, users = (ranks.merge(sample, PairSample.merge) for sample in samples)
+    items, users = _pair_samples(prioritised(positives, ranks), (ITEM, USER), size, ranks)
 
     def measure() -> dict[str, Dependence]:
         pairs, readers = (items.pairs(USER), users.pairs(ITEM)), defaultdict(list)
@@ -71,6 +69,28 @@ def dependences(
         return found
 
     return ranks.from_leader(measure)
+
+
+def constant_by_user(names: Sequence[str], source: Source, size: int, ranks: Ranks) -> list[str]:
+    """The columns of digests that never differ between two items that one user took, though by chance they would."""
+    known_users = (rows.take(np.flatnonzero(rows[USER] != NULL)) for rows in prioritised(source, ranks))
+    (users,) = _pair_samples(known_users, [USER], size, ranks)
+
+    def constant() -> list[str]:
+        rows, *pairs = users.pairs(ITEM)
+        changes = {n: [np.count_nonzero(rows[n][these] != rows[n][those]) for these, those in pairs] for n in names}
+        return [name for name, (found, by_chance) in changes.items() if not found and by_chance >= _LEAST_EVIDENCE]
+
+    return ranks.from_leader(constant)
+
+
+def _pair_samples(mine: Iterable[Rows], keys: Sequence[str], size: int, ranks: Ranks) -> list[PairSample]:
+    """One for each of `keys`. Only rank 0's are whole."""
+    samples = [PairSample(key, size) for key in keys]
+    for rows in mine:
+        for sample in samples:
+            sample.add(rows)
+    return [ranks.merge(sample, PairSample.merge) for sample in samples]
 
 
 def _explained(found: np.ndarray, by_chance: np.ndarray) -> float | None:

@@ -9,11 +9,12 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, NUMBERS, WEIGHT, weights_key
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.bad_value import BadValue
+from shardrec.trainer.data.hashing import GOLDEN, mix
 from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.rows import Ragged, Rows, values_of
 from shardrec.trainer.data.stream import Sampler
 from shardrec.trainer.features.counting import fold_counts
-from shardrec.trainer.features.keys import GOLDEN, keys_of, mix
+from shardrec.trainer.features.keys import keys_of
 from shardrec.trainer.features.transform import Features
 from shardrec.trainer.sampling.pairs import MAX_PAIRS, PairFilter, pair_keys
 from shardrec.trainer.sampling.reservoir import COUNT, PRIORITY, Reservoir, prioritised, run_starts

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardrec.trainer.features.keys import GOLDEN, mix
+from shardrec.trainer.data.hashing import GOLDEN, mix
 
 MAX_PAIRS = 1_000_000_000
 _PAIRS_PER_WORD = 2

@@ -8,10 +8,10 @@ from typing import Self
 import numpy as np
 
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.data.hashing import mix
 from shardrec.trainer.data.reader import Source
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.scans import own_rows, own_span, position_hashes
-from shardrec.trainer.features.keys import mix
 
 PRIORITY = "@priority"
 """A hash of the row's position. A key keeps its rows of the lowest."""

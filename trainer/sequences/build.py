@@ -15,6 +15,7 @@ from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.frames import Data, Path, as_files
 from shardrec.trainer.data.split_writer import SPLITS, SplitWriter
 from shardrec.trainer.io.addresses import absolute, below
+from shardrec.trainer.io.outputs import require_unused
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.sequences.events import EVENT, LABEL, EventLog, history_name
 from shardrec.trainer.sequences.settings import Settings
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 def sequences(events: Data, out: Path, **options: Any) -> dict[str, int]:
     """Writes the new folder `out`, and returns each split's rows. `options` are the fields of `Settings`."""
     settings, place = Settings.of(options), Location.of(out)
-    place.require_unused()
+    require_unused(place)
     with as_files(events) as addresses:
         source = EventLog(Dataset(addresses), settings)
         if unused := [name for name in source.data.types if name not in source.read_columns]:

@@ -12,6 +12,7 @@ from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.split_times import as_number
 from shardrec.trainer.features import columns
 from shardrec.trainer.sequences.settings import Settings
 
@@ -66,16 +67,6 @@ class EventLog:
             first += len(rows)
             yield pa.table(found)
 
-    def time_of(self, text: str) -> int | float:
-        """A time that the user wrote, as `read` gives it. A time without an offset is in the column's zone."""
-        kind, written = self.types[self.settings.time], pa.array([text])
-        try:
-            if getattr(kind, "tz", None) and not pc.match_substring_regex(written, r":.*[Z+-]")[0].as_py():
-                written = pc.assume_timezone(written.cast(pa.timestamp(kind.unit)), kind.tz)
-            return _as_number(written.cast(kind))[0].as_py()
-        except pa.ArrowException:
-            raise UserError(f'a split cannot start at "{text}": column "{self.settings.time}" holds {kind}.') from None
-
     def _encode(self, batch: pa.RecordBatch) -> Rows:
         settings = self.settings
         found = {name: self._cast(name, batch[name]) for name in self.types}
@@ -89,7 +80,7 @@ class EventLog:
                 fractional = np.any(columns.numbers(name, found[name]) % 1 > 0)
                 self.measures.update([name] if fractional else [])
         encoded = {alias: found[name].cast(_carried(found[name].type)) for name, alias in self.aliases.items()}
-        encoded["time"] = _as_number(found[settings.time])
+        encoded["time"] = as_number(found[settings.time])
         encoded["positive"] = np.ones(batch.num_rows, bool)
         if self.label:
             labels = columns.labels(self.label, batch[self.label], binary=False)
@@ -141,10 +132,3 @@ def _carried(kind: pa.DataType) -> pa.DataType:
     if columns.is_list(kind):
         return pa.large_list(_carried(kind.value_type))
     return pa.int64() if pa.types.is_duration(kind) else pa.float32() if pa.types.is_float16(kind) else kind
-
-
-def _as_number(times: pa.Array) -> pa.Array:
-    """Whole numbers stay whole: a double cannot tell one nanosecond from the next."""
-    if pa.types.is_temporal(times.type):
-        return times.view(pa.int32() if times.type.bit_width == 32 else pa.int64())
-    return times if pa.types.is_integer(times.type) else times.cast(pa.float64(), safe=False)

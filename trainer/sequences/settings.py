@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from shardrec.models.options import Many
 from shardrec.trainer.config.command_settings import CommandSettings
@@ -56,11 +56,10 @@ class Settings(CommandSettings):
         asked = starts if any(starts) else self.held_out
         return ["train", *(name for name, wanted in zip(("valid", "test"), asked) if wanted)]
 
-    @model_validator(mode="after")
-    def _check(self) -> "Settings":
+    def faults(self) -> dict[str, object]:
         starts, by_time = self.valid_from or self.test_from, self.split == "time"
         sizes = self.valid is not None or self.test is not None
-        faults = {
+        return {
             "--valid-from and --test-from need --split time": starts and not by_time,
             "give the split as shares or as --valid-from and --test-from, not both": starts and sizes,
             "--valid and --test are shares, and leave nothing to train on": by_time and sum(self.held_out) >= 1,
@@ -68,7 +67,3 @@ class Settings(CommandSettings):
             and any(size % 1 for size in self.held_out),
             "--min-length is above --max-length": self.min_length > self.max_length,
         }
-        for fault, found in faults.items():
-            if found:
-                raise ValueError(fault)
-        return self

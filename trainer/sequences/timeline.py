@@ -9,6 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from shardrec.models.errors import UserError
+from shardrec.trainer.data.split_times import split_starts
 from shardrec.trainer.sequences.events import EventLog
 
 _MEGABYTES_A_THREAD = 512
@@ -108,9 +109,7 @@ def _split(db: duckdb.DuckDBPyConnection, log: EventLog) -> None:
         )
         return
     if settings.valid_from or settings.test_from:
-        first, last = (log.time_of(text) if text else None for text in (settings.valid_from, settings.test_from))
-        if first is not None and last is not None and first >= last:
-            raise UserError("--valid-from must be earlier than --test-from.")
+        first, last = split_starts(settings.valid_from, settings.test_from, log.types[settings.time])
     else:
         first, last = (_start_of_last(db, log.data.rows, share) for share in (valid and valid + test, test))
     db.execute(

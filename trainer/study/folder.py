@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from shardrec.models.errors import UserError
 from shardrec.models.options import Affects
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.io.lock import lock
+from shardrec.trainer.io.outputs import mark_own, require_own
 from shardrec.trainer.io.storage import Location
 
 FITTING = Affects.DATA | Affects.FEATURES
@@ -19,11 +19,9 @@ def study_folder(out: str, command: str, ranks: Ranks) -> Iterator[Location]:
     root = Location.of(out)
 
     def take(stack: ExitStack) -> None:
-        marker = root / f".shardrec-{command}"
-        if not marker.exists() and (root.is_file() or any(not c.name.startswith(".") for c in root.children())):
-            raise UserError(f"{root} is in use, and not by shardrec {command}. Give a new folder as out.")
+        require_own(root, command)
         stack.enter_context(lock(root))
-        marker.write(b"")
+        mark_own(root, command)
 
     with ExitStack() as stack:
         ranks.from_leader(lambda: take(stack))

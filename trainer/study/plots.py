@@ -12,8 +12,8 @@ import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 
 from shardrec.models.errors import import_extra
+from shardrec.trainer.data.sketch import ScoreSketch
 from shardrec.trainer.io.storage import Location
-from shardrec.trainer.metrics.auc import ScoreSketch
 from shardrec.trainer.study.intervals import Labelled
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#d97706", "#9ca3af"

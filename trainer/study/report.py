@@ -15,6 +15,7 @@ from shardrec.trainer.config.files import dump_yaml
 from shardrec.trainer.config.trees import as_tree
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.frames import Path
+from shardrec.trainer.io.outputs import require_unused
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.metrics.metric import find_metric
 from shardrec.trainer.metrics.pointwise import BinaryMetrics, RegressionMetrics
@@ -75,8 +76,7 @@ def _require_replaceable(place: Location) -> None:
         with place.filesystem.open_input_stream(place.path, compression=None) as stream:
             if _MARK in stream.read(1024):
                 return
-    if place.exists():
-        raise UserError(f"{place} already exists, and is not a report. Give another name with --out.")
+    require_unused(place, file=True)
 
 
 def _plot_learning(plots: Plots, folder: RunFolder, monitor: str, best_step: int | None) -> None:

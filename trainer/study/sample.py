@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardrec.trainer.build import Run
 from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.files import Dataset
-from shardrec.trainer.data.partition import Span
+from shardrec.trainer.data.partition import Span, spaced_spans
 from shardrec.trainer.data.reader import Encode, ParquetSource, Seed
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features import columns
@@ -42,10 +42,8 @@ def draw(data: Dataset, names: Sequence[str], most: int) -> pa.RecordBatch:
     data.require(names)
     types = {name: data.common_type(name) for name in names}
     source = ParquetSource(data, names, lambda batch: Rows({n: batch[n].cast(t) for n, t in types.items()}, len(batch)))
-    scanned = min(data.rows, _MOST_SCANNED)
-    starts = [data.rows * place // _PLACES for place in range(_PLACES)]
-    spans = [(0, scanned)] if scanned == data.rows else [(start, start + scanned // _PLACES) for start in starts]
-    share = min(most, max(1000, _MOST_VALUES / data.values_per_row(names))) / scanned
+    spans = spaced_spans(data.rows, _MOST_SCANNED, _PLACES)
+    share = min(most, max(1000, _MOST_VALUES / data.values_per_row(names))) / min(data.rows, _MOST_SCANNED)
     random = np.random.default_rng(0)
     parts = [rows.take(np.flatnonzero(random.random(len(rows)) < share)) for rows in source.read(spans)]
     return pa.record_batch(Rows.concat(parts).columns)

@@ -2,7 +2,7 @@
 
 from shardrec.models import catalog
 from shardrec.trainer.config.schema import Config
-from shardrec.trainer.tasks.item_embeddings import airbnb, deepwalk, item2vec, pinsage
+from shardrec.trainer.tasks.item_embeddings import airbnb, pinsage, skip_gram
 from shardrec.trainer.tasks.next_item import task as next_item
 from shardrec.trainer.tasks.ranking import task as ranking
 from shardrec.trainer.tasks.task import Task
@@ -10,10 +10,10 @@ from shardrec.trainer.tasks.task import Task
 TASKS = {
     "ranking": ranking.TASK,
     "youtube_dnn": next_item.TASK,
-    "item2vec": item2vec.TASK,
+    "item2vec": skip_gram.ITEM2VEC,
     "airbnb": airbnb.TASK,
-    "deepwalk": deepwalk.TASK,
-    "eges": deepwalk.EGES,
+    "deepwalk": skip_gram.DEEPWALK,
+    "eges": skip_gram.EGES,
     "pinsage": pinsage.TASK,
 }
 

@@ -3,8 +3,9 @@ import pytest
 from sklearn.metrics import log_loss, ndcg_score, roc_auc_score
 
 from shardrec.sharding.distributed.ranks import Ranks, join
-from shardrec.trainer.metrics import auc, grouped
-from shardrec.trainer.metrics.auc import ScoreSketch
+from shardrec.trainer.data import sketch as sketches
+from shardrec.trainer.data.sketch import ScoreSketch
+from shardrec.trainer.metrics import grouped
 from shardrec.trainer.metrics.grouped import GroupedMetrics
 from shardrec.trainer.metrics.pointwise import BinaryMetrics
 from tests.support.ranks import run_ranks
@@ -70,8 +71,8 @@ def test_undefined_metrics_are_none():
 @pytest.mark.parametrize("shape", ["spread", "crowded", "tied", "rare", "drifting"])
 def test_auc_stays_within_1e_4_in_bounded_memory(monkeypatch, shape):
     # A quarter of the real sizes, which only makes the error larger.
-    monkeypatch.setattr(auc, "EXACT_SCORES", 1 << 16)
-    monkeypatch.setattr(auc, "BINS", 1 << 14)
+    monkeypatch.setattr(sketches, "EXACT_SCORES", 1 << 16)
+    monkeypatch.setattr(sketches, "BINS", 1 << 14)
     random, rows = np.random.default_rng(1), 400_000
     scores = np.sort(random.normal(size=rows)) if shape == "drifting" else random.normal(size=rows)
     labels = (random.random(rows) < 1 / (1 + np.exp(8 * (shape == "rare") - scores))).astype(float)

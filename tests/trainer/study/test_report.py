@@ -107,7 +107,7 @@ def test_other_data_and_a_segment_that_is_no_feature(run, tmp_path):
 
 def test_only_a_report_is_replaced(run, tmp_path):
     (tmp_path / "page.html").write_text("mine")
-    with pytest.raises(UserError, match="is not a report"):
+    with pytest.raises(UserError, match="already exists"):
         api.report(run, out=tmp_path / "page.html")
     assert (tmp_path / "page.html").read_text() == "mine"
     with pytest.raises(UserError, match='Did you mean "noise"'):

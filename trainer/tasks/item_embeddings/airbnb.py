@@ -24,8 +24,13 @@ from shardrec.trainer.sampling.weighted import WeightedSampler
 from shardrec.trainer.sampling.windows import blocked, session_blocks
 from shardrec.trainer.tasks.item_embeddings.edges import session_readers
 from shardrec.trainer.tasks.item_embeddings.fitting import fit_items
-from shardrec.trainer.tasks.item_embeddings.item2vec import count_items, session_examples
-from shardrec.trainer.tasks.item_embeddings.skip_gram import bag_rows, block_rows, chances
+from shardrec.trainer.tasks.item_embeddings.skip_gram import (
+    bag_rows,
+    block_rows,
+    chances,
+    count_items,
+    session_examples,
+)
 from shardrec.trainer.tasks.item_embeddings.task import item_task
 from shardrec.trainer.tasks.retrieval import COUNTS
 from shardrec.trainer.tasks.sides import sides_of, similar_items

@@ -20,14 +20,15 @@ from shardrec.trainer.data.reader import ParquetSource, Source
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.digests import NULL, digests
+from shardrec.trainer.features.readings import HISTORY_NAME
 from shardrec.trainer.features.transform import Features
+from shardrec.trainer.sampling.dependence import constant_by_user
 from shardrec.trainer.sampling.lists import as_lists, owners_of
 from shardrec.trainer.sampling.negatives import ITEM, USER
 from shardrec.trainer.sampling.positives import is_positive
-from shardrec.trainer.sampling.reservoir import PairSample, prioritised, sample_size
+from shardrec.trainer.sampling.reservoir import sample_size
 
 _USER_NAME = re.compile(r"user(_?id)?|uid", re.IGNORECASE)
-_HISTORY_NAME = re.compile(r"hist(ory)?_.+|.+_hist(ory)?", re.IGNORECASE)
 _SAMPLE_ROWS = 200_000
 _LEAST_EVIDENCE = 20
 
@@ -88,7 +89,7 @@ def _histories(features: Features, inferred: Collection[str], item: str, data: D
     lists = [name for name, spec in features.specs.items() if spec.type in ("ids", "history")]
     said = [name for name in lists if features.specs[name].type == "history"]
     found = [name for name in lists if features.table(name) == item or (name in said and name not in inferred)]
-    likely = [name for name in lists if name not in found and (name in said or _HISTORY_NAME.fullmatch(name))]
+    likely = [name for name in lists if name not in found and (name in said or HISTORY_NAME.fullmatch(name))]
     if not found or not likely:
         return found
 
@@ -113,29 +114,15 @@ def _user_columns(
     tables = {spec.table for spec in features.specs.values() if spec.type == "history"}
     of_events = features.columns(name for name, spec in features.specs.items() if name in tables and spec.type == "id")
     undecided = [column for column in features.columns() if column not in {*known, user, item, *of_events}]
-    return {user, *(_constant_by_user(undecided, user, item, data, label, ranks) if undecided else ())}
-
-
-def _constant_by_user(
-    names: list[str], user: str, item: str, data: Dataset, label: str | None, ranks: Ranks
-) -> list[str]:
-    """The columns that never differ between two items that one user took, though chance would have them differ."""
+    if not undecided:
+        return {user}
 
     def encode(batch: pa.RecordBatch) -> Rows:
-        found = {name: digests(name, batch[name]) for name in names}
+        found = {name: digests(name, batch[name]) for name in undecided}
         users = digests(user, batch[user])
         if label:  # A negative may be a copy of its positive, with only the item's id changed.
             users = np.where(is_positive(label, batch), users, NULL)
         return Rows(found | {USER: users, ITEM: digests(item, batch[item])}, batch.num_rows)
 
-    sample = PairSample(USER, sample_size(len(names)))
-    for rows in prioritised(ParquetSource(data, [user, item, *names, *filter(None, [label])], encode), ranks):
-        sample.add(rows.take(np.flatnonzero(rows[USER] != NULL)))
-    sample = ranks.merge(sample, PairSample.merge)
-
-    def constant() -> list[str]:
-        rows, *pairs = sample.pairs(ITEM)
-        changes = {n: [np.count_nonzero(rows[n][these] != rows[n][those]) for these, those in pairs] for n in names}
-        return [name for name, (found, by_chance) in changes.items() if not found and by_chance >= _LEAST_EVIDENCE]
-
-    return ranks.from_leader(constant)
+    source = ParquetSource(data, [user, item, *undecided, *filter(None, [label])], encode)
+    return {user, *constant_by_user(undecided, source, sample_size(len(undecided)), ranks)}

@@ -1,18 +1,19 @@
 """Names the columns that give the label away, as what follows from a click does."""
 
-from itertools import pairwise, permutations
+from itertools import permutations
 
 import numpy as np
 import pyarrow as pa
 
 from shardrec.models.inputs import LABEL
 from shardrec.trainer.data.files import Dataset
+from shardrec.trainer.data.partition import spaced_spans
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.sketch import ScoreSketch
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.digests import digests
 from shardrec.trainer.features.fit import Target
-from shardrec.trainer.metrics.auc import ScoreSketch
 from shardrec.trainer.sampling.reservoir import sample_size
 
 _PLACES = 16
@@ -45,16 +46,12 @@ def _numbers_key(name: str) -> str:
 
 
 def _sample(names: list[str], target: Target, data: Dataset) -> Rows:
-    """Evenly spaced spans, since files may be sorted by the label."""
-
     def encode(batch: pa.RecordBatch) -> Rows:
         found = {name: digests(name, batch[name]) for name in names}
         found |= {_numbers_key(name): _as_numbers(name, batch[name]) for name in names}
         return Rows(found | target.encode(batch), batch.num_rows)
 
-    length = sample_size(data.values_per_row(names)) // _PLACES
-    starts = [data.rows * place // _PLACES for place in range(_PLACES + 1)]
-    spans = [(start, min(stop, start + length)) for start, stop in pairwise(starts)]
+    spans = spaced_spans(data.rows, sample_size(data.values_per_row(names)), _PLACES)
     return Rows.concat([*ParquetSource(data, [*names, *target.columns()], encode).read(spans)])
 
 

@@ -1,4 +1,4 @@
-"""The area under the ROC curve, in bounded memory."""
+"""A distribution of scores in bounded memory, for its quantiles or the area under its ROC curve."""
 
 import numpy as np
 
