@@ -37,6 +37,8 @@ class FieldEncoder(nn.Module):
     but are not fields: the model reads them with `item_rows`.
     """
 
+    _means: Tensor | None
+
     def __init__(
         self,
         schema: Schema,
@@ -57,23 +59,28 @@ class FieldEncoder(nn.Module):
         unread = [f for f in ids if f.history and not pool_histories]
         fields = [f for f in ids if f not in wide and f not in unread]
 
-        # Single ids with ordinary tables of their own kind come first, and are read as one block.
+        # Single ids with ordinary tables of their own kind come first.
         listed = {f.table for f in schema.ids if f.pooling or f.group}
-        block = [f for f in fields if f.table not in listed and f.width is None]
-        self._block = len(block)
-        self._others = [f for f in fields if f not in block]
-        self._wide = wide
-        unpooled = {f.table for f in schema.ids if f.group or _needs_each_row(f, schema)}
+        fields.sort(key=lambda f: f.table in listed or f.width is not None)
+        unpooled = {f.table for f in schema.ids if f.group or f.weighted or f.pooling == "max" or f in unread}
 
         def lookup(f: IdFeature) -> Lookup:
             sizes = (1, 0) if f in wide else (f.width or self._row, f.width or width, scale)
             pooled = f.table not in unpooled
             return Lookup(f.name, Table(f.table, f.rows, *sizes), pooled, bag=pooled and bool(f.pooling))
 
-        self.lookups = sorted(map(lookup, block + self._others + wide + unread), key=lambda each: not each.pooled)
+        in_order = sorted(fields + wide + unread, key=lambda f: (f.table in unpooled, f.table in listed))
+        self.lookups = [lookup(f) for f in in_order]
         self.paddable = frozenset(f.name for f in ids if f.pooling and f.table in unpooled)
-        self._places = {each.feature: place for place, each in enumerate(self.lookups)}
+        self._places = {f.name: place for place, f in enumerate(in_order)}
+
+        # As many fields as lie side by side in the pooled rows are read as one block.
+        adjacent = [f is there and f.table not in unpooled and f.width is None for f, there in zip(fields, in_order)]
+        self._block = [*adjacent, False].index(False)
+        self._others, self._wide = fields[self._block :], wide
         self._widths = {each.feature: each.table.stored_width for each in self.lookups[self._block :] if each.pooled}
+        means = torch.tensor([f.pooling == "mean" for f in fields[: self._block]], dtype=torch.bool)
+        self.register_buffer("_means", means if means.any() else None, persistent=False)
 
         resized = [f for f in fields + unread if f.width is not None]
         self._projection_of = {f.name: i for i, f in enumerate(resized)}
@@ -81,7 +88,7 @@ class FieldEncoder(nn.Module):
 
         # Field numbers come last in the numbers, and last among the fields.
         number_fields = [f.name for f in dense if f.as_field]
-        self.names = [f.name for f in block + self._others] + number_fields
+        self.names = [f.name for f in fields] + number_fields
         self.num_fields = len(self.names)
         self.num_numbers = sum(f.size for f in dense if not f.as_field)
         self.flat_size = self.num_fields * width + self.num_numbers
@@ -107,6 +114,8 @@ class FieldEncoder(nn.Module):
             parts.append(numbers[:, self.num_numbers :, None] * self.number_rows)
             numbers = numbers[:, : self.num_numbers]
         rows = block.reshape(batch, self._block, stored)  # [batch, fields, at least row]
+        if self._means is not None and inputs.lengths is not None:
+            rows = rows / torch.where(self._means, inputs.lengths[: self._block].T.clamp(min=1), 1)[..., None]
         if parts:
             rows = torch.cat([rows[..., : self._row], *parts], dim=1)
         vectors, weights, _ = rows.split([self.width, int(self.has_linear), rows.shape[2] - self._row], dim=2)
@@ -146,9 +155,3 @@ class FieldEncoder(nn.Module):
 
 class FieldModel(FieldEncoder, Model):
     """A model that is its own encoder. A subclass adds its layers, and a `forward` from `Fields` to logits."""
-
-
-def _needs_each_row(feature: IdFeature, schema: Schema) -> bool:
-    if feature.pooling is None:
-        return False
-    return schema.regularised or feature.weighted or feature.pooling == "max" or feature.history is not None

@@ -65,8 +65,6 @@ class DenseFeature:
 class Schema:
     ids: tuple[IdFeature, ...]
     dense: tuple[DenseFeature, ...] = ()
-    regularised: bool = False
-    """The regulariser needs each id's own row, so bags cannot be pooled by the lookup."""
     heads: tuple[str, ...] = ()
     """Where there are several, their names. The model's output then has a column for each."""
 

@@ -33,7 +33,7 @@ class Model(nn.Module):
     family = "ranking"
     """A user's class may name another of `catalog.FAMILIES`, whose task then feeds and judges it."""
     lookups: list[Lookup]
-    """The pooled ones first."""
+    """The pooled ones first, and among those, the ones for the tables of bags last."""
     paddable: frozenset[str] = frozenset()
     """The lists whose rows the model can take with `Inputs.padded`."""
 

@@ -56,6 +56,7 @@ class Network(nn.Module):
         """Whether a back end may replay training steps as a CUDA graph, without running their Python again."""
         self._compiled: Callable[..., tuple[Tensor, dict[str, Loss]]] | None = None
         self._compiled_batch = 1
+        self.frozen = frozen
         self._frozen_features = {lookup.feature for lookup in model.lookups if lookup.table.name in frozen}
         pooled = [lookup.table for lookup in model.lookups if lookup.pooled]
         trainable = [table.name not in frozen for table in pooled for _ in range(table.stored_width)]
@@ -75,6 +76,10 @@ class Network(nn.Module):
         self._compiled = torch.compile(self._losses)
         self._compiled_batch = batch
 
+    def needed_ids(self, inputs: Inputs, ids: Tensor) -> Tensor:
+        """Those of a batch's ids that training reads. Their number does not vary with the bags."""
+        return self.regulariser.exact_ids(inputs, ids) if self.regulariser else ids[:0]
+
     def forward(self, inputs: Inputs, ids: Tensor, scale: float | Tensor | None = None) -> tuple[Tensor, Result]:
         """The loss is `scale` times the weighted sum over the examples, or by default their weighted mean."""
         batch = inputs.pooled.shape[0]
@@ -87,6 +92,7 @@ class Network(nn.Module):
         if weights is None:
             weights = inputs.pooled.new_ones(batch)
         shares = weights / weights.sum() if scale is None else weights * scale
+        ids = self.needed_ids(inputs, ids)
         compiled = None if batch % self._compiled_batch else self._compiled
         if compiled and inputs.rows:  # Or the second step, with other lists, would be compiled afresh.
             weights_of_ids = (values for key, values in inputs.dense.items() if key.startswith(weights_key("")))

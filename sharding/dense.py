@@ -48,7 +48,7 @@ class DenseStep:
         if not (network.graphed and network.training) or sum(rows.nbytes for rows in found) > _MOST_COPIED_BYTES:
             return network(inputs, ids, scale)
         inputs = replace(inputs, padded=bool(self.lists))  # In every step, so that they are all compiled as one.
-        ids = ids if network.regulariser else ids[:0]  # Nothing else reads them, and their number varies in bags.
+        ids = network.needed_ids(inputs, ids)
         shapes = fixed_shapes(inputs, self.lists), scale is None
         # Padded lists start on the buffers at once, or they would be compiled for both kinds of tensor.
         settled = shapes == self._last_shapes or (self.graph is None and self.lists)

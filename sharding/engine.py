@@ -9,9 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardrec.models.network import Network, Result
+from shardrec.sharding.bag_decay import BagDecay
 from shardrec.sharding.batch import Batch
 from shardrec.sharding.dense import DenseStep
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.sharding.profiling import labelled
 from shardrec.sharding.shards import Shard
 
 
@@ -82,6 +84,9 @@ class Engine(ABC):
         self.tables = network.model.tables
         self.dense_step = DenseStep(network)
         self.dense_optimizer = DenseOptimizer(network.model, ranks)
+        self.lr, self.steps = 0.0, 0
+        """The tables' learning rate, and the steps taken."""
+        self._bag_decay: BagDecay | None = None
 
     @abstractmethod
     def train(self, batches: Iterator[Batch]) -> Iterator[Result]:
@@ -105,6 +110,15 @@ class Engine(ABC):
     @abstractmethod
     def set_steps_taken(self, steps: int) -> None:
         """Restores the count behind the bias correction of Adam on the tables."""
+
+    def decay_bags(self) -> None:
+        """A back end calls it after each step's update."""
+        regulariser = self.network.regulariser
+        if regulariser and regulariser.bag_strengths and self.steps % regulariser.bag_period == 0:
+            with labelled("[table update]"):
+                shards = self.shards()  # It writes any cached rows back.
+                self._bag_decay = self._bag_decay or BagDecay(self.network, shards)
+                self._bag_decay.apply(self.lr, self.steps)
 
     def dense_state(self) -> dict[str, Tensor]:
         """The live dense tensors by name: the model's, then its optimizer's."""

@@ -142,7 +142,9 @@ def make_network(fitted: Fitted, training: bool) -> Network:
         counts = {table: torch.tensor(counts) for table, counts in task.counts(fitted).items()}
         for table in counts:  # Decay towards zero would erase what was learned elsewhere, for rare ids first.
             counts[table][: started_rows(features, table)] = torch.inf
-        regulariser = Regulariser(model.lookups, counts, int(features.statistics["rows"]), strength)
+        inherited = {table: torch.tensor(counts) for table, counts in features.inherited_counts.items()}
+        rows, batch = int(features.statistics["rows"]), fitted.resolved.train.batch_size
+        regulariser = Regulariser(model.lookups, counts, rows, strength, batch, inherited)
     frozen = {table for table, owner in table_owners(features.specs).items() if owner.frozen}
     network = Network(model, task.objective(fitted), regulariser, frozen)
     network.zero_collision = features.zero_collision()

@@ -33,15 +33,9 @@ class YouTubeDNN(FieldModel):
 
     def __init__(self, schema: Schema, options: YouTubeOptions) -> None:
         (label,) = (f for f in schema.ids if f.name == options.item)
-        # The negatives need each row of the item table, and a table is read in one way only.
-        others = [
-            replace(f, pooling=f.pooling or "sum", history=f.history or f.name, width=None)
-            if f.table == label.table
-            else f
-            for f in schema.ids
-            if f != label
-        ]
-        super().__init__(replace(schema, ids=tuple(others)), options.width, scale=_SCALE)
+        # As a group of its own, the label keeps its table unpooled, and stays out of the query.
+        others = [replace(f, width=None) if f.table == label.table else f for f in schema.ids if f != label]
+        super().__init__(replace(schema, ids=(*others, replace(label, group=ITEMS))), options.width, scale=_SCALE)
         table = Table(label.table, label.rows, options.width, options.width, _SCALE)
         self.lookups.append(Lookup(label.name, next((t for t in self.tables if t.name == table.name), table), False))
         self.item, self.temperature, self.aged = label.name, options.temperature, bool(options.time)

@@ -32,7 +32,7 @@ class PlainEngine(Engine):
         gradients: bool = False,
     ) -> None:
         super().__init__(network, ranks)
-        self.lr, self.steps, self.gradients = 0.0, 0, gradients
+        self.gradients = gradients
         self.folded = {table.name: most_rows for table in self.tables if most_rows and table.rows > most_rows}
         self.folded = {t.name: t.rows for t in self.tables if (t.ids or t.name) in network.zero_collision} | self.folded
         by_width: dict[int, list[Table]] = {}
@@ -66,6 +66,7 @@ class PlainEngine(Engine):
             with record_function("[table update]"):
                 for stack in self.stacks:
                     self._update(stack)
+            self.decay_bags()
             yield result
 
     def infer(self, batches: Iterator[Batch]) -> Iterator[Result]:

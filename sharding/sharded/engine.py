@@ -35,7 +35,6 @@ class ShardedEngine(Engine):
         self.plan = Plan(job, [Placed(job, layout) for layout in ranks.from_leader(lambda: make_plan(job).layouts)])
         self.module = Tables(self.plan)
         self.parallel = self.module.shard(table_group(ranks), ranks.device)
-        self.steps = 0
         self._fused = [optimizer for group in self.module.groups for optimizer in group.fused_optimizers()]
         self.kernels = [kernel for group in self.module.groups for kernel in group.kernels()]
         for kernel in self.kernels:
@@ -57,6 +56,7 @@ class ShardedEngine(Engine):
         self.set_steps_taken(self.steps)  # The kernels have counted every forward pass, those of validation too.
         for result in self._run(batches, training=True):
             self.steps += 1
+            self.decay_bags()
             yield result
 
     def infer(self, batches: Iterator[Batch]) -> Iterator[Result]:
@@ -73,6 +73,7 @@ class ShardedEngine(Engine):
         return self.plan.describe()
 
     def set_table_rate(self, lr: float) -> None:
+        self.lr = lr
         for optimizer in self._fused:
             optimizer.param_groups[0]["lr"] = lr
             optimizer.step()  # The kernel updates in the backward pass; this only hands it the rate.

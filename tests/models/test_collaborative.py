@@ -113,12 +113,12 @@ def test_joined_stages_give_the_mean_of_their_logits():
 def test_gbdt_lr_sums_one_weight_for_each_tree():
     trees, leaves = 4, 3
     features = (*SCHEMA.ids, IdFeature("leaves", "leaves", trees * leaves, "sum"))
-    model = build("gbdt_lr", Schema(features, regularised=True))
+    model = build("gbdt_lr", Schema(features))
     assert sum(t.rows * t.width for t in model.tables) + sum(p.numel() for p in model.parameters()) == 1 + 12
     table = torch.randn(trees, leaves, 4, dtype=torch.double, requires_grad=True)
     reached = torch.randint(leaves, (BATCH, trees))
-    rows = {"leaves": table[torch.arange(trees), reached].flatten(0, 1)}
-    found = model.run(Inputs(table.new_zeros(BATCH, 0), rows, torch.full((1, BATCH), trees))).value
+    pooled = table[torch.arange(trees), reached].sum(dim=1)[:, :1]
+    found = model.run(Inputs(pooled, {}, torch.full((1, BATCH), trees))).value
     literal = torch.stack([model.bias[0] + sum(table[t, row[t], 0] for t in range(trees)) for row in reached])
     assert_same_with_gradients(found, literal, [table, model.bias])
 

@@ -25,14 +25,14 @@ def test_dropout_drops_its_share_and_keeps_the_mean(rate):
 
 def test_over_an_epoch_the_regulariser_is_l2_on_every_row_used():
     torch.manual_seed(0)
-    schema = Schema(
-        (IdFeature("a", "a", 5), IdFeature("b", "b", 6, width=9), IdFeature("c", "c", 4, "sum")), regularised=True
-    )
+    bag, unpooled = IdFeature("bag", "bag", 3, "sum"), IdFeature("c", "c", 4, "max")
+    schema = Schema((bag, unpooled, IdFeature("a", "a", 5), IdFeature("b", "b", 6, width=9)))
     model = catalog.build(schema, FieldOptions(name="fm", width=3))
     tables = {t.name: torch.randn(t.rows, t.stored_width, requires_grad=True) for t in model.tables}
-    ids = {"a": torch.tensor([2, 2, 2, 4]), "b": torch.tensor([5, 0, 5, 3]), "c": torch.tensor([1, 3, 3, 3, 2])}
-    lengths = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 1], [2, 0, 3, 0]])
-    batch = Batch(torch.cat(list(ids.values())), lengths, [4, 4, 5], {LABEL: torch.tensor([0.0, 1, 1, 0])}, 4)
+    ids = {"a": [2, 2, 2, 4], "b": [5, 0, 5, 3], "bag": [1, 2, 2], "c": [1, 3, 3, 3, 2]}
+    ids = {name: torch.tensor(each) for name, each in ids.items()}
+    lengths = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 1], [0, 3, 0, 0], [2, 0, 3, 0]])
+    batch = Batch(torch.cat(list(ids.values())), lengths, [4, 4, 3, 5], {LABEL: torch.tensor([0.0, 1, 1, 0])}, 4)
     counts = {name: torch.bincount(ids[name], minlength=len(tables[name])) for name in ids}
 
     def gradients(regulariser):
@@ -40,7 +40,8 @@ def test_over_an_epoch_the_regulariser_is_l2_on_every_row_used():
         return torch.autograd.grad(Network(model, Binary(), regulariser)(inputs, batch.ids)[0], list(tables.values()))
 
     for name, with_it, without in zip(tables, gradients(Regulariser(model.lookups, counts, 4, 0.3)), gradients(None)):
-        torch.testing.assert_close(with_it - without, 0.3 * tables[name] * (counts[name] > 0)[:, None])
+        strength = 0 if name == "bag" else 0.3  # The engine decays that table.
+        torch.testing.assert_close(with_it - without, strength * tables[name] * (counts[name] > 0)[:, None])
 
 
 def test_a_linear_layer_as_a_convolution_is_the_same_layer(monkeypatch):

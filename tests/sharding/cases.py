@@ -21,13 +21,13 @@ from shardrec.trainer.data.rows import Ragged, Rows
 FEATURES = (
     IdFeature("user", "user", 41),
     IdFeature("item", "item", 23),
-    IdFeature("seen", "item", 23, "mean", history="history"),
+    IdFeature("seen", "item", 23, "mean", weighted=True, history="history"),
     IdFeature("tags", "tags", 17, "mean"),
     IdFeature("words", "words", 29, "sum", cross=True),
     IdFeature("never", "never", 11, "mean"),
     IdFeature("topics", "topics", 13, "sum", weighted=True, width=8),
 )
-"""Without the regulariser, "item" and "topics" are sequence lookups. With it, only "user" is pooled.
+""""item" and "topics" are sequence lookups. The regulariser decays the bags' tables in every second step.
 `wide_deep` gives "words" rows of one value. `lr` and `fm` take only the single ids, which one plain read serves."""
 
 MIXED = {"user": "row_wise", "item": "column_wise", "words": "column_wise", "topics": "replicated", "*": "table_wise"}
@@ -52,9 +52,9 @@ class Case:
         deep = {"width": 11, "hidden": [8], "batch_norm": False} if self.model in ("deepfm", "wide_deep") else {}
         options = catalog.find(self.model).options(name=self.model, **deep)
         features = FEATURES[:2] if self.model in ("lr", "fm") else FEATURES
-        model = catalog.build(Schema(features, regularised=self.regularised), options)
+        model = catalog.build(Schema(features), options)
         counts = {table.name: torch.arange(table.rows) % 5 for table in model.tables}
-        return Network(model, Binary(0.5), Regulariser(model.lookups, counts, 100, 0.1) if self.regularised else None)
+        return Network(model, Binary(0.5), Regulariser(model.lookups, counts, 100, 0.05) if self.regularised else None)
 
     def engine(self, ranks):
         network = self.network()
@@ -80,7 +80,8 @@ def examples(step):
         lengths = random.integers(0, 6, count) * (step > 0 and feature.name != "never")
         columns[feature.name] = Ragged.of(random.integers(0, feature.rows, lengths.sum()), lengths)
         if feature.weighted:
-            columns[weights_key(feature.name)] = Ragged.of(random.random(lengths.sum(), np.float32), lengths)
+            weights = np.ones(lengths.sum(), "f") if feature.history else random.random(lengths.sum(), np.float32)
+            columns[weights_key(feature.name)] = Ragged.of(weights, lengths)
     return Rows(columns, count)
 
 

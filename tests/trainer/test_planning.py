@@ -185,7 +185,7 @@ def test_list_lengths_come_from_the_first_files_of_large_data(tmp_path, monkeypa
         (["features.b.encoding=zero_collision"], {"cluster": "1x8"}, "leave one of 8 ranks"),
         (["tables.placement.b=replicated", "tables.dtype=fp16"], {}, "copies would drift apart"),
         (["tables.placement.b=replicated", "tables.optimizer=adam"], {"gpu": "t4"}, "adam would move"),
-        (["features.c={type: history, table: a}", "tables.placement.a=table_row_wise"], {}, "not pooled"),
+        (["features.c={type: ids, table: a, pooling: max}", "tables.placement.a=table_row_wise"], {}, "not pooled"),
         (["model.width=2048"], {"gpu": "t4"}, "take at most 2,048"),
         (["features.c=id"], {}, 'table "c" has a vocabulary.* needs data.train'),
         ([], {"cluster": "8"}, "HOSTSxRANKS"),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 from torch import Tensor
 
 from shardrec.models import catalog
@@ -46,6 +46,14 @@ class Description(BaseModel):
     valid: dict[str, Any]
     """The checkpoint's validation metrics, before any rounding to int8."""
     probe: Probe | None = None
+
+    @field_validator("inputs", mode="before")
+    @classmethod
+    def _from_format_1(cls, inputs: Any) -> Any:
+        """It said whether training had pooled the bags, which changes no score."""
+        if isinstance(inputs, dict):
+            inputs.pop("regularised", None)
+        return inputs
 
     def build(self) -> Model:
         """The model, not yet with its trained weights."""

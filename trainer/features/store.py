@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from shardrec.models.errors import UserError
@@ -20,6 +21,8 @@ FORMAT = 2
 def save_features(features: Features, folder: Location) -> None:
     # One row of lists in one file: a run with hundreds of tables would otherwise write hundreds of small ones.
     arrays = {f"counts/{table}": pa.array(counts, pa.float32()) for table, counts in features.counts.items()}
+    for table, counts in features.inherited_counts.items():
+        arrays[f"inherited/{table}"] = pa.array(counts, pa.float32())
     for table, space in features.spaces.items():
         arrays[f"keys/{table}"] = pa.array(space.keys)
         if space.texts is not None:
@@ -69,15 +72,20 @@ def load_features(folder: Location) -> Features:
                 for name, space in stored["tables"].items()
             },
             {name: NumberFit(**fit) for name, fit in stored["numbers"].items()},
-            {name.removeprefix("counts/"): a.to_numpy() for name, a in arrays.items() if name.startswith("counts/")},
+            _by_table(arrays, "counts/"),
             stored["statistics"],
             {name: _trees(name, arrays, **trees) for name, trees in stored.get("trees", {}).items()},
             {name: VectorFit(**fit) for name, fit in stored["vectors"].items()},
             stored["empty"],
             {table: (missing, rare) for table, (missing, rare) in stored["reserved_shares"].items()},
+            _by_table(arrays, "inherited/"),
         )
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder}: the fitted features are damaged: {error}") from error
+
+
+def _by_table(arrays: dict[str, pa.Array], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): array.to_numpy() for name, array in arrays.items() if name.startswith(prefix)}
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:

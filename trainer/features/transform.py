@@ -48,6 +48,8 @@ class Features:
     """The lists that were empty in every training row. They are always read so."""
     reserved_shares: dict[str, tuple[float, float]] = field(default_factory=dict)
     """By table: how much of training was missing, and how much of the rest was too rare for a row."""
+    inherited_counts: dict[str, np.ndarray] = field(default_factory=dict)
+    """The part of `counts` that is from the runs that this one starts from."""
     _encoder: ColumnEncoder | None = field(default=None, init=False, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,7 +104,7 @@ class Features:
         """A row in which every value is missing."""
         return self.encode(pa.record_batch({column: pa.nulls(1) for column in self.columns()}))
 
-    def schema(self, regularised: bool = False) -> Schema:
+    def schema(self) -> Schema:
         owners = table_owners(self.specs)
         ids = []
         for name, spec in self.specs.items():
@@ -124,7 +126,7 @@ class Features:
                     )
                 )
         dense = [DenseFeature(n, self.specs[n].size or 1, self.specs[n].encoding == "field") for n in self._dense()]
-        return Schema(tuple(ids), tuple(dense), regularised)
+        return Schema(tuple(ids), tuple(dense))
 
     def encode(self, batch: pa.RecordBatch) -> Rows:
         mapped, block, numbers = self._column_encoder().encode(self, batch)

@@ -65,7 +65,8 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], int8: bool 
         # A copy of each, because safetensors refuses the shared storage of tied weights.
         dense = {name: tensor.clone().contiguous() for name, tensor in model.state_dict().items()}
         (draft / folder.DENSE).write_bytes(safetensors.torch.save(dense))
-        save_features(replace(fitted.features, counts=used_rows(fitted.features)), Location.of(draft / folder.FEATURES))
+        features = replace(fitted.features, counts=used_rows(fitted.features), inherited_counts={})
+        save_features(features, Location.of(draft / folder.FEATURES))
         write_tables(checkpoint.index, checkpoint.read, model.tables, draft / folder.TABLES, int8)
         if onnx:
             from shardrec.trainer.export.onnx_form import write_onnx

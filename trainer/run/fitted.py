@@ -61,7 +61,7 @@ class Fitted(Generic[OptionsT]):
         return self.data[self.config.data.train]
 
     def schema(self) -> Schema:
-        return self.features.schema(regularised=bool(self.config.tables.regularisation))
+        return self.features.schema()
 
     def model(self) -> Model:
         """With its starting dense weights."""

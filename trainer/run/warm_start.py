@@ -42,7 +42,8 @@ def extended_features(config: Config, data: Dataset, ranks: Ranks, target: Targe
     known = earlier.features
     features = fit_features(known.specs, data, ranks, config.data.max_vocabulary, target, known=known)
     for table, before in known.counts.items():
-        features.counts[table] += np.pad(before, (0, len(features.counts[table]) - len(before)))
+        features.inherited_counts[table] = np.pad(before, (0, len(features.counts[table]) - len(before)))
+        features.counts[table] += features.inherited_counts[table]
     features.statistics = known.statistics | {"rows": features.statistics["rows"]}
     return features
 

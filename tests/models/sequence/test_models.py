@@ -10,6 +10,7 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import NUMBERS, DenseFeature, IdFeature, Inputs, Schema
 from shardrec.models.ops.segments import Segments
 from shardrec.models.sequence.dien import draw_negatives
+from shardrec.sharding.batch import inputs_of as assemble
 from tests.models.sequence import literal
 from tests.models.sequence.test_layers import assert_equal_with_gradients, leaf, scrambled
 
@@ -61,12 +62,8 @@ def random_rows(lengths):
 
 def inputs_of(model, rows, examples=slice(None)):
     joined = {name: torch.cat(parts[examples]) for name, parts in rows.items()}
-    return Inputs(
-        torch.cat([joined[lookup.feature] for lookup in model.lookups if lookup.pooled], dim=1),
-        {lookup.feature: joined[lookup.feature] for lookup in model.lookups if not lookup.pooled},
-        torch.tensor([list(map(len, rows[lookup.feature][examples])) for lookup in model.lookups], dtype=torch.int32),
-        {NUMBERS: joined[NUMBERS]},
-    )
+    lengths = [list(map(len, rows[lookup.feature][examples])) for lookup in model.lookups]
+    return assemble(model.lookups, joined, torch.tensor(lengths, dtype=torch.int32), {NUMBERS: joined[NUMBERS]})
 
 
 def side_by_side(rows, names):
