@@ -25,8 +25,9 @@ _FOOTER_THREADS = 32
 """They mostly wait for a store."""
 _TEXT_DATA = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|data|dat|libfm)(\.(gz|zst|bz2))?$", re.IGNORECASE)
 _NOTES = re.compile(r"\.(txt|json)$", re.IGNORECASE)
-_DICTIONARY_BYTES = 32 << 20
-"""Arrow's dictionary grows to hold a whole row group's texts, so more than this of long ones are read plainly."""
+_DICTIONARY_BYTES = 2 << 20
+"""A column with more than this beside its indices has outgrown its writer's dictionary, and is read plainly. Arrow
+would build one again, to hold the whole row group's texts, and copy it for each batch."""
 
 
 @dataclass(frozen=True)
@@ -202,5 +203,5 @@ def _read_footer(location: Location, size: int) -> DataFile:
 
 
 def _suits_a_dictionary(chunk: pq.ColumnChunkMetaData, rows: int) -> bool:
-    small = chunk.total_uncompressed_size <= max(_DICTIONARY_BYTES, 32 * rows)
+    small = chunk.total_uncompressed_size <= _DICTIONARY_BYTES + 4 * rows
     return small and "DELTA" not in "".join(chunk.encodings)

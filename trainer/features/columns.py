@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardrec.trainer.config.features import MAX_LIST_LENGTH
-from shardrec.trainer.data.arrays import stored_values
+from shardrec.trainer.data.arrays import stored_values, validity
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.retyped import as_lists, is_list
 from shardrec.trainer.data.rows import offsets_of, ranges
@@ -29,12 +29,14 @@ def numbers(column: str, array: pa.Array) -> np.ndarray:
             array = array.cast(pa.timestamp("us", array.type.tz), safe=False)
         array = array.view(pa.int32() if array.type.bit_width == 32 else pa.int64())
     try:
+        if pa.types.is_integer(array.type) or array.type in (pa.float32(), pa.float64()):
+            return _as_doubles(array)
         values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid as error:
         raise BadValue(column, "holds text", f"it must hold numbers ({error})") from None
     except pa.ArrowNotImplementedError:
         raise BadValue(column, f"has the type {array.type}", "it must hold numbers") from None
-    return values if pa.types.is_integer(array.type) else np.where(np.isinf(values), np.nan, values)
+    return np.where(np.isinf(values), np.nan, values)
 
 
 def labels(column: str, array: pa.Array, binary: bool) -> np.ndarray:
@@ -133,6 +135,17 @@ def whole_or_null(column: str, array: pa.Array) -> pa.Array:
         return array
     values = numbers(column, array)
     return pa.array(values, mask=~can_be_ids(values))
+
+
+def _as_doubles(array: pa.Array) -> np.ndarray:
+    """Arrow's own cast takes several times as long where there are nulls."""
+    values = stored_values(array)
+    present = np.isfinite(values) if values.dtype.kind == "f" else None
+    if array.null_count:
+        present = validity(array) if present is None else present & validity(array)
+    if present is None or present.all():
+        return values.astype(np.float64)
+    return np.where(present, values, np.float64("nan"))
 
 
 def _has_plain_offsets(array: pa.Array) -> bool:

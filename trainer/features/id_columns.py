@@ -44,7 +44,7 @@ class IdStacker:
         for name, (table, ids, lengths) in columns.items():
             if (table in self._hashed or table in self._vocabularies) and len(ids) and _can_stack(ids):
                 alone = name if len(ids) >= _LONG_COLUMN else None
-                stacks[table in self._hashed, ids.type, lengths is None, alone].append(name)
+                stacks[table in self._hashed, ids.type, lengths is None, _has_unused_entries(ids), alone].append(name)
         for names in stacks.values():
             tables, arrays, _ = zip(*(columns[name] for name in names))
             encode = self._encode_dictionaries if pa.types.is_dictionary(arrays[0].type) else self._encode_values
@@ -60,12 +60,11 @@ class IdStacker:
 
     def _encode_dictionaries(self, tables: Sequence[str], arrays: Sequence[pa.Array]) -> np.ndarray:
         """Each distinct text is mapped once. Nulls point at an extra first entry."""
-        sizes = [len(array.dictionary) for array in arrays]
-        if sum(sizes) > sum(map(len, arrays)):
+        if _has_unused_entries(arrays[0]):
             return self._encode_values(tables, pa.chunked_array(arrays).cast(arrays[0].type.value_type).chunks)
         rows = np.append(np.int32(MISSING_ROW), self._encode_values(tables, [array.dictionary for array in arrays]))
         indices, stack = _joined([array.indices for array in arrays]), Stack([len(array) for array in arrays])
-        firsts = np.array(Stack(sizes).bounds[:-1], np.int32) + 1
+        firsts = np.array(Stack([len(array.dictionary) for array in arrays]).bounds[:-1], np.int32) + 1
         places = (stack.shaped(stored_values(indices)) + stack.each(firsts)).ravel()
         if indices.null_count:
             places *= validity(indices)
@@ -85,6 +84,11 @@ def _can_stack(ids: pa.Array) -> bool:
     if pa.types.is_dictionary(ids.type):
         return is_text(ids.type.value_type) and ids.type.index_type == pa.int32()
     return pa.types.is_integer(ids.type) or is_text(ids.type)
+
+
+def _has_unused_entries(ids: pa.Array) -> bool:
+    """A batch of a large row group carries the texts of all those before it, which are then not worth mapping."""
+    return pa.types.is_dictionary(ids.type) and len(ids.dictionary) > len(ids)
 
 
 def _joined(arrays: Sequence[pa.Array]) -> pa.Array:

@@ -39,6 +39,7 @@ class NumberStacker:
         most = _TABLE_ENTRIES // max(16, len(wanted))
         narrow = {name: one.fit for name, one in wanted.items() if _is_narrow(one.fit, most)}
         self._numbers = {name: number for number, name in enumerate(narrow)}
+        self._counts = {name for name, fit in narrow.items() if all(edge % 1 == 0 for edge in fit.edges)}
         self._table = _WholeNumbers(list(narrow.values()))
         self._fits: dict[tuple[str, ...], NumberFits] = {}
 
@@ -47,19 +48,24 @@ class NumberStacker:
         stacks: dict[Hashable, list[str]] = defaultdict(list)
         for name, array in arrays.items():
             fit, scaled, bucketed = self.wanted[name]
-            way = "table" if self._is_tabulated(name, array) else fit.log
-            stacks[array.type, way, scaled, bucketed].append(name)
+            tabulated = self._is_tabulated(name, array)
+            log = None if tabulated and pa.types.is_integer(array.type) else fit.log
+            stacks[array.type, tabulated, log, scaled, bucketed].append(name)
         for names in stacks.values():
             yield self._encode_stack(tuple(names), pa.concat_arrays([arrays[name] for name in names]))
 
     def _is_tabulated(self, name: str, array: pa.Array) -> bool:
+        """Counts with nulls are often stored as floats. Those are looked up unless one turns out to be a fraction."""
+        if array.type in (pa.float32(), pa.float64()):
+            return name in self._counts
         return name in self._numbers and pa.types.is_integer(array.type) and array.type != pa.uint64()
 
     def _encode_stack(self, names: tuple[str, ...], joined: pa.Array) -> EncodedNumbers:
         _, scaled, bucketed = self.wanted[names[0]]
+        table, places = self._table, None
         if self._is_tabulated(names[0], joined):
-            table = self._table
             places = table.places(joined, [self._numbers[name] for name in names])
+        if places is not None:
             return EncodedNumbers(
                 names,
                 table.scaled.take(places, mode="wrap") if scaled else None,
@@ -81,12 +87,20 @@ class _WholeNumbers:
         self._least, self._greatest = (np.array([grid[end] for grid in grids], np.int64) for end in (0, -1))
         self._shifts = np.cumsum([len(grid) for grid in grids], dtype=np.int64) - self._greatest
 
-    def places(self, joined: pa.Array, fits: list[int]) -> np.ndarray:
+    def places(self, joined: pa.Array, fits: list[int]) -> np.ndarray | None:
+        """None if a value in range is a fraction."""
         values = stored_values(joined).reshape(len(fits), len(joined) // len(fits))
-        places = np.clip(values, self._least[fits, None], self._greatest[fits, None])
+        present = validity(joined).reshape(values.shape) if joined.null_count else None
+        places = clipped = np.clip(values, self._least[fits, None], self._greatest[fits, None])
+        if values.dtype.kind == "f":
+            present = np.isfinite(values) if present is None else present & np.isfinite(values)
+            with np.errstate(invalid="ignore"):
+                places = clipped.astype(np.int64)
+            if ((places != clipped) & present).any():
+                return None
         places += self._shifts[fits, None]
-        if joined.null_count:
-            places *= validity(joined).reshape(places.shape)
+        if present is not None:
+            places *= present
         return places
 
 

@@ -110,13 +110,17 @@ def literal_number(fit, value):
     return min(max(scaled, fit.limits[0]), fit.limits[1]), bisect.bisect_right(fit.edges, value) + RESERVED_ROWS
 
 
-@pytest.mark.parametrize("kind", [pa.int64(), pa.int32(), pa.float64()])
+@pytest.mark.parametrize("kind", [pa.int64(), pa.int32(), pa.float64(), pa.float32()])
 def test_stacked_numbers_get_their_own_scales_and_buckets(kind):
     random, fits, columns = np.random.default_rng(3), {}, {}
     for number in range(12):
         values = random.lognormal(number, 1.5, ROWS) if number % 2 else random.normal(-20, 5**number % 10**6, ROWS)
-        fits[f"n{number}"] = NumberFit.of(values[:300], buckets=200 if number == 7 else 4 + number)
+        fits[f"n{number}"] = NumberFit.of(
+            values[:300].round(number % 5 // 4), buckets=200 if number == 7 else 4 + number
+        )
         values = np.clip(values * 2, -1e9, 1e9).round()
+        if pa.types.is_floating(kind):  # The slice below has no fraction, and the whole has.
+            values[[15, 16, 17, 100]] = np.nan, np.inf, -np.inf, 2.5
         columns[f"n{number}"] = pa.array(values, mask=random.random(ROWS) < 0.1 * (number % 3)).cast(kind)
     features = Features(dict.fromkeys(fits, Feature(type="number")), numbers=fits)
     for batch in (whole := pa.record_batch(columns)), whole.slice(13, 40), whole.slice(5, 0):
