@@ -69,6 +69,16 @@ def test_every_folder_of_code_is_packaged():
     assert sorted(listed) == sorted(".".join(("shardrec", *folder.parts)) for folder in folders)
 
 
+def test_the_architecture_page_names_real_files_and_every_use_of_torchs_private_names():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    named = re.findall(rf"`((?:{'|'.join(LAYERS)})/[\w/]*\.py)`", page)
+    assert named and not [name for name in named if not (ROOT / name).exists()]
+    internals = page.partition("## Other libraries' internals")[2].partition("\n## ")[0]
+    files = [path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
+    private = [path for path in files if re.search(r"(?<![\w\"])torch(\.\w+)*\._[a-zA-Z]", path.read_text())]
+    assert private and not [path for path in private if f"`{path.relative_to(ROOT)}`" not in internals]
+
+
 def test_the_config_reference_is_current():
     from shardrec.trainer.config.reference import reference
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed._shard.metadata import ShardMetadata
 from torch.overrides import TorchFunctionMode
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.sharding_plan import calculate_shard_sizes_and_offsets, placement
@@ -17,6 +16,7 @@ from torchrec.distributed.types import (
     ParameterSharding,
     ShardingEnv,
     ShardingPlan,
+    ShardMetadata,
 )
 
 from shardrec.models.inputs import Lookup, Table

@@ -20,14 +20,15 @@ def require_held_out(
 
     Files are told by their content, so a link or a copy is the same file. Only those of equal size are read.
     """
+    # It is said in so many words, and nothing is chosen by it.
+    if "data.test" in held_out and held_out["data.test"].name == train.name:
+        log.warning("data.test is data.train, so the test metrics are those of the training data.")
+        held_out = {key: data for key, data in held_out.items() if key != "data.test"}
     sizes = {file.size for data in held_out.values() for file in data.files}
     trained = {"": fingerprints([file for file in train.files if file.size in sizes], ranks, {}), **earlier}
     twins = {(f["bytes"], f["content"]): (run, name) for run, files in trained.items() for name, f in files.items()}
     sizes &= {size for size, _ in twins}
     for key, data in held_out.items():
-        if key == "data.test" and data.name == train.name:  # It is said in so many words, and nothing is chosen by it.
-            log.warning("data.test is data.train, so the test metrics are those of the training data.")
-            continue
         for name, file in fingerprints([file for file in data.files if file.size in sizes], ranks, {}).items():
             run, twin = twins.get((file["bytes"], file["content"]), (None, None))
             if run:

@@ -49,7 +49,7 @@ def use_cores(ranks: Ranks, threads: int | None = None) -> int:
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def tune_network(network: Network, config: ResolvedTrain, ranks: Ranks, examples: int) -> str:
