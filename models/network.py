@@ -24,6 +24,8 @@ class Result:
     """In training: this rank's part of "loss", of "NAME/loss" for each of several heads, and of each auxiliary one."""
     predictions: Tensor | None = None
     details: dict[str, Tensor] = field(default_factory=dict)
+    gradient_norm: Tensor | None = None
+    """Where gradients are clipped: that of all parameters and table rows, before the clipping."""
 
 
 class Network(nn.Module):

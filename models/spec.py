@@ -14,3 +14,7 @@ class ModelSpec:
     """The keys of the `model` section. Its `tuning` gives the model's defaults for training."""
     family: str = "ranking"
     """Which task feeds and judges it."""
+
+    @property
+    def is_ranking(self) -> bool:
+        return self.family in ("ranking", "staged")

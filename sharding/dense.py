@@ -4,6 +4,7 @@ A GPU finishes most dense modules sooner than Python can launch their kernels on
 tensors of fixed shapes. So a list's rows, whose number changes in every step, are padded with zeros at their end.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 from shardrec.models.heads import Loss
-from shardrec.models.inputs import Inputs
+from shardrec.models.inputs import WEIGHT, Inputs
 from shardrec.models.model import is_built_in
 from shardrec.models.network import Network, Result
+from shardrec.sharding.micro_batches import micro_batches
 from shardrec.sharding.step_buffers import StepBuffers, fixed_shapes, looked_up
 
 _MOST_GRAPHS = 8
@@ -21,18 +23,21 @@ _MOST_GRAPHS = 8
 _MOST_COPIED_BYTES = 256 << 20
 """A graph reads its own copy of the looked-up rows. Beyond this size the GPU, not the host, sets the pace."""
 
-Gradients = tuple[list[str], Tensor, list[Tensor | None]]
+Gradients = tuple[list[str], Tensor, list[Tensor]]
 """The losses' names, their [total, weight], and the gradient of each of `looked_up`."""
 
 
 class DenseStep:
-    """Is called as the network is. With `network.graphed`, the dense gradients are there on return, and the loss's
-    backward pass only takes the rows' gradients to the tables.
+    """Is called as the network is. With a graph, micro-batches or clipping, it works on detached rows. The dense
+    gradients are then there on return, and the loss's backward pass only takes the rows' gradients to the tables.
     """
 
     def __init__(self, network: Network) -> None:
         self.network = network
         self.lists = network.model.paddable if is_built_in(network.model) else frozenset()
+        self.micro_batches = 1
+        self.clip: Callable[[Inputs, Tensor, list[Tensor]], Tensor] | None = None
+        """Scales the gradients, and returns their norm."""
         self.reset()
 
     def reset(self) -> None:
@@ -45,10 +50,36 @@ class DenseStep:
 
     def __call__(self, inputs: Inputs, ids: Tensor, scale: float | None = None) -> tuple[Tensor, Result]:
         network, found = self.network, looked_up(inputs)
-        if not (network.graphed and network.training) or sum(rows.nbytes for rows in found) > _MOST_COPIED_BYTES:
+        if not (network.training and (self.micro_batches > 1 or self.clip or self._suits_a_graph(inputs))):
             return network(inputs, ids, scale)
+        run = self._accumulate if self.micro_batches > 1 else self._run
+        names, losses, grads = run(inputs, network.needed_ids(inputs, ids), scale)
+        values = losses.flatten().unbind()
+        result = Result(dict(zip(names, map(Loss, values[::2], values[1::2]))))
+        if self.clip:
+            result.gradient_norm = self.clip(inputs, ids, grads)
+        return _KnownGradients.apply(losses[0, :1], grads, *found), result
+
+    def _suits_a_graph(self, inputs: Inputs) -> bool:
+        return self.network.graphed and sum(rows.nbytes for rows in looked_up(inputs)) <= _MOST_COPIED_BYTES
+
+    def _accumulate(self, inputs: Inputs, ids: Tensor, scale: float | None) -> Gradients:
+        """The dense gradients add up by themselves."""
+        if scale is None:
+            scale = 1 / (inputs.dense[WEIGHT].sum().item() if WEIGHT in inputs.dense else len(inputs.pooled))
+        grads, losses = [torch.empty_like(rows) for rows in looked_up(inputs)], []
+        for part in micro_batches(inputs, ids, self.micro_batches):
+            names, its_losses, its_grads = self._run(part.inputs, part.ids, scale)
+            losses.append(its_losses)
+            for grad, span, its_grad in zip(grads, part.spans, its_grads):
+                grad[span] = its_grad
+        return names, torch.stack(losses).sum(dim=0), grads
+
+    def _run(self, inputs: Inputs, ids: Tensor, scale: float | None) -> Gradients:
+        network = self.network
+        if not self._suits_a_graph(inputs):
+            return _gradients(network, inputs, ids, scale)
         inputs = replace(inputs, padded=bool(self.lists))  # In every step, so that they are all compiled as one.
-        ids = network.needed_ids(inputs, ids)
         shapes = fixed_shapes(inputs, self.lists), scale is None
         # Padded lists start on the buffers at once, or they would be compiled for both kinds of tensor.
         settled = shapes == self._last_shapes or (self.graph is None and self.lists)
@@ -58,14 +89,11 @@ class DenseStep:
         if (alike or settled) and not fits and self._graphs < _MOST_GRAPHS:
             self.graph = _Graph(network, shapes, StepBuffers(inputs, ids, self.lists, alike))
             self._graphs, fits = self._graphs + 1, True
-        if self.graph and fits:
-            names, losses, grads = self.graph.run(inputs, ids, scale)
-            self.replays += self.graph.captured is not None
-        else:
-            names, losses, grads = _gradients(network, inputs, ids, scale)
-        values = losses.flatten().unbind()
-        result = Result(dict(zip(names, map(Loss, values[::2], values[1::2]))))
-        return _KnownGradients.apply(losses[0, :1], grads, *found), result
+        if not (self.graph and fits):
+            return _gradients(network, inputs, ids, scale)
+        gradients = self.graph.run(inputs, ids, scale)
+        self.replays += self.graph.captured is not None
+        return gradients
 
 
 def _gradients(network: Network, inputs: Inputs, ids: Tensor, scale: float | Tensor | None) -> Gradients:
@@ -74,7 +102,7 @@ def _gradients(network: Network, inputs: Inputs, ids: Tensor, scale: float | Ten
     total, result = network(replace(inputs, pooled=pooled, rows=dict(zip(inputs.rows, rows))), ids, scale)
     total.backward()
     losses = torch.stack([part for loss in result.losses.values() for part in loss]).view(-1, 2)
-    return list(result.losses), losses, [leaf.grad for leaf in leaves]
+    return list(result.losses), losses, [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
 
 
 class _Graph:
@@ -97,7 +125,7 @@ class _Graph:
                     self._outputs = _gradients(self.network, *own)
             self.captured.replay()
         names, losses, grads = self._outputs
-        real = [None if grad is None else grad[: len(rows)] for grad, rows in zip(grads, looked_up(inputs))]
+        real = [grad[: len(rows)] for grad, rows in zip(grads, looked_up(inputs))]
         return names, losses.clone(), real
 
 
@@ -105,7 +133,7 @@ class _KnownGradients(torch.autograd.Function):
     """A loss whose gradients with respect to the rows have been worked out already."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, grads: list[Tensor | None], *rows: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: Tensor, grads: list[Tensor], *rows: Tensor) -> Tensor:
         ctx.grads = grads
         return loss
 

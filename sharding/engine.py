@@ -33,6 +33,7 @@ class DenseOptimizer:
             parameter.data, parameter.grad = values, grad
         self.lr = 0.0
         self._summing: Any = None
+        self._averaged = False
         self.state = {
             "step": torch.zeros((), device=ranks.device),
             "mean": torch.zeros_like(self.flat),
@@ -49,21 +50,27 @@ class DenseOptimizer:
 
     def zero_grad(self) -> None:
         self.grad.zero_()
+        self._averaged = False
 
     def start_all_reduce(self) -> None:
-        """Lets other work go on while the gradients are summed. Without it, `step` does both."""
-        if self.ranks.size > 1 and len(self.flat):
+        """Lets other work go on while the gradients are summed."""
+        if self.ranks.size > 1 and len(self.flat) and not (self._summing or self._averaged):
             self._summing = dist.all_reduce(self.grad, async_op=True)
+
+    def average(self) -> None:
+        """Leaves the mean of the ranks' gradients in `grad`, once in a step."""
+        self.start_all_reduce()
+        if self._summing:
+            self._summing.wait()
+            self.grad /= self.ranks.size
+            self._summing, self._averaged = None, True
 
     def step(self) -> None:
         from torch.optim.adam import adam
 
         if not len(self.flat):
             return
-        if self.ranks.size > 1:
-            summing, self._summing = self._summing or dist.all_reduce(self.grad, async_op=True), None
-            summing.wait()
-            self.grad /= self.ranks.size
+        self.average()
         state = self.state
         adam(
             [self.flat], [self.grad], [state["mean"]], [state["square"]], [], [state["step"]],

@@ -13,6 +13,7 @@ from shardrec.models.options import DataSize
 from shardrec.models.regulariser import Regulariser
 from shardrec.models.retrieval.catalog import SessionSize
 from shardrec.sharding.backends import make_engine
+from shardrec.sharding.clipping import Clipper
 from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.plain.engine import PlainEngine
@@ -173,6 +174,9 @@ def training_engine(fitted: Fitted, plan: Location | None = None) -> Engine:
         raise UserError("train.validate_every and train.patience need data.valid.")
     network = make_network(fitted, training=True)
     engine = make_engine(network, config.tables, ranks, -(-batch // ranks.size))
+    engine.dense_step.micro_batches = train.micro_batches
+    if train.clip_norm:
+        engine.dense_step.clip = Clipper(network, engine.dense_optimizer, train.clip_norm)
     tables = engine.describe()
     machine = hardware.tune_network(network, train, ranks, total_steps(fitted) * batch)
     log.info(tables)

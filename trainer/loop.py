@@ -64,7 +64,7 @@ class Loop:
         prepare_step(self.engine, self.config, progress.step, self.total)
         for step, result in with_results(self.engine.train, self.meter.timed(coming)):
             progress.step += 1
-            self.meter.add(step, result.losses)
+            self.meter.add(step, result)
             self.hooks.after_step(self, step, result)
             if progress.step < pause and (progress.step >= self.next_sync or self._at_a_step_to_save()):
                 self.save_if_due(self.sync())

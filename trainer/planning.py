@@ -5,11 +5,11 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
+from shardrec.models import catalog
 from shardrec.models.errors import UserError
 from shardrec.models.options import DataSize
 from shardrec.models.ranking.collaborative_catalog import LeavesOptions, PairOptions
 from shardrec.models.regulariser import COUNT_SLOTS
-from shardrec.models.retrieval import catalog as retrieval
 from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.planner.job import Job
@@ -76,7 +76,7 @@ def _unknown_size(config: Config) -> str | None:
     named = [*options.user, *options.item] if isinstance(options, PairOptions) else []
     if not config.features or config.data.infer or config.data.crosses or set(named) - config.features.keys():
         return "some features are taken from the data"
-    if options.name in retrieval.MODELS:
+    if not catalog.find(options.name).is_ranking:
         return f"{options.name} takes its items from the data"
     if isinstance(options, LeavesOptions) or any(feature.type == "trees" for feature in config.features.values()):
         return "trees are grown on the data"

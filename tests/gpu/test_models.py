@@ -84,8 +84,10 @@ def with_and_without_a_graph(config):
         (OWN_MODEL, {"train__validate_every": 3}),
         ("din", {"model__softmax": True}),
         ("dien", {"model__auxiliary": 0}),
+        ("deepfm", {"data__ignore": ["weight"], "tables__regularisation": 0.02}),
+        ("din", {"train__micro_batches": 4, "train__clip_norm": 0.1}),
     ],
-    ids=["dropout and weights", "pooled bags", "validations between", "din", "dien"],
+    ids=["dropout and weights", "pooled bags", "validations between", "din", "dien", "decayed bags", "clipped"],
 )
 def test_a_graph_takes_the_steps_that_python_would(name, changes, ranks, data, tmp_path):
     config = configured(name, data, tmp_path, train__precision="fp32", **changes)

@@ -1,5 +1,7 @@
 """Parity with the plain back end on the CPU, and resume, with the settings that only CUDA has."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -55,6 +57,15 @@ def test_batches_of_single_ids_and_every_route_in_one_step(ranks, subtests):
         Case("rowwise_adagrad", placement, True, model=model) for placement in placements for model in ("lr", "fm")
     ]
     assert_parity(ranks, [*cases, Case("adagrad", "mixed"), Case("adagrad", "mixed", True)], subtests)
+
+
+@on_each_rank_count
+def test_clipped_micro_batches_take_the_plain_back_ends_whole_steps(ranks, subtests):
+    cases = [Case("adagrad", placement, True, clip_norm=0.05) for placement in (None, "row_wise", "table_wise")]
+    in_parts = [replace(case, micro_batches=2, graphed=True) for case in cases]
+    for case, found in zip(cases, run_ranks(ranks, outcomes, in_parts)[0], strict=True):
+        with subtests.test(str(case)):
+            assert_same_changes(found, plain_outcome(case))
 
 
 def test_tables_of_one_column_and_the_plain_back_end_itself(subtests):

@@ -12,6 +12,7 @@ from shardrec.models.objectives import Binary
 from shardrec.models.regulariser import Regulariser
 from shardrec.sharding.backends import make_engine
 from shardrec.sharding.batch import id_order
+from shardrec.sharding.clipping import Clipper
 from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.shards import initialise
@@ -43,6 +44,9 @@ class Case:
     regularised: bool = False
     settings: dict = field(default_factory=dict, hash=False)
     model: str = "deepfm"
+    micro_batches: int = 1
+    graphed: bool = False
+    clip_norm: float | None = None
 
     def __str__(self):
         return f"{self.placement}-{self.optimizer}{'-regularised' * self.regularised}-{self.model}"
@@ -66,6 +70,8 @@ class Case:
         settings = {"backend": "sharded", "optimizer": self.optimizer, "placement": placement} | self.settings
         engine = make_engine(network, TablesConfig(**settings), ranks, max(EXAMPLES))
         initialise(engine.shards(), engine.tables, seed=3)
+        engine.dense_step.micro_batches, network.graphed = self.micro_batches, self.graphed
+        engine.dense_step.clip = self.clip_norm and Clipper(network, engine.dense_optimizer, self.clip_norm)
         return engine
 
 

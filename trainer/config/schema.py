@@ -17,7 +17,6 @@ from pydantic import (
 from shardrec.models import catalog
 from shardrec.models.errors import UserError
 from shardrec.models.options import Affects, Many, Options, Section
-from shardrec.models.retrieval import catalog as retrieval
 from shardrec.sharding.config import TablesConfig
 from shardrec.trainer.config.features import Feature, check_features
 
@@ -105,6 +104,10 @@ class TrainConfig(Section):
     """Share of the steps over which both learning rates rise to their peak."""
     decay: Share = 0.5
     """Share of the steps, at the end, over which both rates fall to zero."""
+    clip_norm: PositiveFloat | None = None
+    """Scale each step's gradient down to at most this norm, taken over the dense weights and the tables together."""
+    micro_batches: Annotated[PositiveInt, Affects.EXECUTION] = 1
+    """Gradient accumulation: each rank runs the dense model on its examples in this many parts, to save memory."""
     validate_every: PositiveInt | None = None
     """Steps between validations, besides the one after each epoch."""
     patience: PositiveInt | None = None
@@ -176,14 +179,17 @@ class Config(Section):
         zero_collision = any(feature.encoding == "zero_collision" for feature in self.features.values())
         if zero_collision and self.start_from:
             raise ValueError("start_from cannot carry on a table whose encoding is zero_collision")
+        if zero_collision and self.train.clip_norm:
+            raise ValueError("train.clip_norm cannot tell which ids share a row in a zero_collision table")
         ranking_only = {
             "the section negatives": sampled,
             "start_from": self.start_from,
+            "train.micro_batches": self.train.micro_batches > 1,
             "data.top_k": self.data.top_k != TOP_K,
             "the encoding zero_collision": zero_collision,
         }
         for what, used in ranking_only.items():
-            if used and self.model.name in retrieval.MODELS:
+            if used and not catalog.find(self.model.name).is_ranking:
                 raise ValueError(f"{what} is for ranking models, and {self.model.name} is not one")
         return self
 

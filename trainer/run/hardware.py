@@ -17,6 +17,7 @@ from shardrec.models.network import Network
 from shardrec.models.ops import linear
 from shardrec.models.ops.tiles import Tiled
 from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.sharding.micro_batches import micro_batch_size
 from shardrec.trainer.config.schema import ResolvedTrain
 
 _COMPILE_AFTER = {"cpu": 30_000_000, "cuda": 100_000_000}
@@ -66,7 +67,7 @@ def tune_network(network: Network, config: ResolvedTrain, ranks: Ranks, examples
         compiled = config.compile or _can_compile(device)
     if compiled:
         rows, extra = divmod(config.batch_size, ranks.size)
-        network.compile_training(rows + (ranks.rank < extra))
+        network.compile_training(micro_batch_size((rows + (ranks.rank < extra)) * network.growth, config.micro_batches))
     return (
         f"{ranks.size} rank{'s' * (ranks.size > 1)} on {describe_device(device)}, "
         f"{torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)} each, "

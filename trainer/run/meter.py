@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from shardrec.models.heads import Loss
+from shardrec.models.network import Result
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.stream import Step
 
@@ -22,6 +23,8 @@ class Interval:
     losses: dict[str, float]
     steps: list[tuple[float, float]]
     """Each step's main loss times its weight, and its weight. An average step's is 1."""
+    gradient_norm: float | None
+    """The mean before clipping, where gradients are clipped."""
 
 
 class Meter:
@@ -33,6 +36,7 @@ class Meter:
     def restart(self) -> None:
         self.clock, self.waiting, self.rows = time.monotonic(), 0.0, 0
         self.losses: list[dict[str, Loss]] = []
+        self.norms: list[torch.Tensor] = []
 
     def timed(self, steps: Iterator[Step]) -> Iterator[Step]:
         while True:
@@ -43,8 +47,10 @@ class Meter:
                 return
             yield step
 
-    def add(self, step: Step, losses: dict[str, Loss]) -> None:
-        self.losses.append(losses)
+    def add(self, step: Step, result: Result) -> None:
+        self.losses.append(result.losses)
+        if result.gradient_norm is not None:
+            self.norms.append(result.gradient_norm)
         self.rows += step.source_rows
 
     def share(self, ranks: Ranks, flags: Sequence[bool]) -> tuple[Interval, list[bool]]:
@@ -58,4 +64,5 @@ class Meter:
         sums = zip(names, losses.sum(0).tolist(), weights.sum(0).tolist())
         means = {name: total / (weight or 1) for name, total, weight in sums}
         steps = list(zip(losses[:, 0].tolist(), weights[:, 0].tolist()))
-        return Interval(self.rows, seconds, waiting, means, steps), list(map(bool, raised))
+        norm = torch.stack(self.norms).mean().item() if self.norms else None
+        return Interval(self.rows, seconds, waiting, means, steps, norm), list(map(bool, raised))

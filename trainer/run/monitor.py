@@ -77,7 +77,8 @@ class Monitor:
         if not self.events:
             return
         losses, rate, waiting = interval.losses, interval.rows / interval.seconds, interval.waiting / interval.seconds
-        self.events.add(step, "train", losses | {"examples_per_second": rate, "data_wait": waiting, "lr": lr})
+        others = {"examples_per_second": rate, "data_wait": waiting, "lr": lr, "gradient_norm": interval.gradient_norm}
+        self.events.add(step, "train", losses | others)
         line = f"epoch {epoch + 1}, {format_metrics(losses)}, {rate:,.0f} examples/s, {waiting:.0%} waiting for data"
         if self.bar:
             self.bar.update(self.task, completed=step, description=line)
