@@ -66,15 +66,14 @@ class DenseOptimizer:
             self._summing, self._averaged = None, True
 
     def step(self) -> None:
-        from torch.optim.adam import adam
-
         if not len(self.flat):
             return
         self.average()
         state = self.state
-        adam(
+        state["step"] += 1
+        torch._fused_adam_(  # torch.optim takes several times as long to reach this kernel.
             [self.flat], [self.grad], [state["mean"]], [state["square"]], [], [state["step"]],
-            fused=True, amsgrad=False, beta1=0.9, beta2=0.999, lr=self.lr, weight_decay=0, eps=1e-8, maximize=False,
+            amsgrad=False, beta1=0.9, beta2=0.999, lr=self.lr, weight_decay=0, eps=1e-8, maximize=False,
         )  # fmt: skip
 
     def _views(self, flat: Tensor) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """All that a plan depends on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -35,9 +35,10 @@ class Job:
     """The dense module's, with the regulariser's counts."""
     longest: Mapping[str, int] = field(default_factory=dict)
     growth: int = 1
-    counts: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """These two are the network's."""
+    counted: Mapping[str, Usage] = field(default_factory=dict)
+    """By table, where the data has been counted."""
     counted_examples: int = 0
-    """These four are the network's."""
 
     @classmethod
     def of(cls, network: Network, config: TablesConfig, cluster: Cluster, batch: int) -> "Job":
@@ -51,7 +52,7 @@ class Job:
             sum(buffer.nbytes for buffer in network.buffers()),
             network.longest,
             network.growth,
-            network.counts,
+            dict(_counted(network)),
             network.counted_examples,
         )
 
@@ -79,18 +80,24 @@ class Job:
 
     @cached_property
     def usage(self) -> dict[Table, Usage]:
-        return {table: self._usage(table, reads) for table, reads in self.reads.items()}
+        return {
+            t: self.counted.get(t.name) or Usage(self.full_length(reads), t.rows) for t, reads in self.reads.items()
+        }
 
     def full_length(self, reads: Sequence[Lookup]) -> int:
         """An example's ids in these lookups, by the config alone."""
         lengths = (self.longest.get(read.feature, USUAL_LENGTH) if read.bag or not read.pooled else 1 for read in reads)
         return sum(min(length, _FULL_LISTS) for length in lengths)
 
-    def _usage(self, table: Table, reads: list[Lookup]) -> Usage:
-        counts = self.counts.get(table.ids or table.name)
-        if counts is None or not self.counted_examples or not counts.any():
-            return Usage.zipf(self.full_length(reads), table.rows)
-        # The counts may cover features that this model does not read, or the data of earlier runs.
-        lengths = [self.longest.get(read.feature, np.inf) if read.bag or not read.pooled else 1 for read in reads]
-        ids = np.clip(counts.sum(dtype=np.float64) / self.counted_examples, lengths.count(1), sum(lengths))
-        return Usage(float(ids), counts)
+
+def _counted(network: Network) -> Iterator[tuple[str, Usage]]:
+    for table in network.model.tables if network.counted_examples else ():
+        counts = network.counts.get(table.ids or table.name)
+        if counts is not None and counts.any():
+            reads = [lookup for lookup in network.model.lookups if lookup.table == table]
+            lengths = [
+                network.longest.get(read.feature, np.inf) if read.bag or not read.pooled else 1 for read in reads
+            ]
+            # The counts may cover features that this model does not read, or the data of earlier runs.
+            ids = np.clip(counts.sum(dtype=np.float64) / network.counted_examples, lengths.count(1), sum(lengths))
+            yield table.name, Usage(float(ids), table.rows, counts)

@@ -13,9 +13,10 @@ if TYPE_CHECKING:
 
 _MOST_TABLE_LINES = 8
 _MOST_RANK_LINES = 4
-_IDLE = 0.5
+_IDLE = 0.4
 """GPUs that compute for less than this share of a step are called idle."""
-_MOST_DOUBLINGS = 11
+_LARGEST_BATCH = 1 << 20
+"""That is ever suggested."""
 
 
 def describe(plan: "Plan", in_full: bool) -> str:
@@ -81,7 +82,8 @@ def _estimates(plan: "Plan") -> Iterator[str]:
 def _idle(plan: "Plan") -> str:
     job, step, several = plan.job, plan.step, plan.cluster.ranks > 1
     waits_for_network = step.bottleneck != "host"
-    larger = (plan.with_job(replace(job, batch=job.batch << doublings)) for doublings in range(1, _MOST_DOUBLINGS))
+    doublings = range(1, (_LARGEST_BATCH // job.batch).bit_length())
+    larger = (plan.with_job(replace(job, batch=job.batch << times)) for times in doublings)
     busy = next((other for other in takewhile(lambda p: p.is_possible, larger) if other.step.busy >= _IDLE), None)
     remedies = [f"train.batch_size={busy.job.batch}"] if busy else []
     if waits_for_network and job.config.exchange == "fp32":

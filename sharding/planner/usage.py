@@ -1,37 +1,44 @@
 """How often a step reads each part of a table."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-_ZIPF_GROUPS = 500
+_GROUPS = 2000
+"""Of adjacent rows. They grow with the row's number, as stripes do."""
 
 
 @dataclass(frozen=True)
 class Usage:
-    """The rows are in groups, within each of which they are read equally often."""
-
     ids: float
     """That an example looks up in the table, on average."""
-    weights: np.ndarray
-    """For each group, in proportion to how often one of its rows is read."""
-    edges: np.ndarray | None = None
-    """The first row of each group, and the end of the last. Without them, each group is one row."""
-    _known: dict[tuple[int, bool, bytes], np.ndarray] = field(default_factory=dict, compare=False)
-
-    @classmethod
-    def zipf(cls, ids: float, rows: int) -> "Usage":
-        """Row n is read in proportion to 1 / (n + 1)."""
-        edges = np.unique(np.geomspace(1, rows + 1, _ZIPF_GROUPS).round()) - 1
-        return cls(ids, 2 / (edges[:-1] + edges[1:] + 1), edges)
+    rows: int
+    counts: np.ndarray | None = None
+    """Of each row in the data. Without them, row n is read in proportion to 1 / (n + 1), as Zipf's law has it."""
 
     def reads(self, examples: int, first: np.ndarray, distinct: bool) -> np.ndarray:
         """The ids that so many examples are expected to hold, in the stripes that start at the rows `first`."""
-        key = examples, distinct, first.tobytes()
-        if key not in self._known:
-            edges = np.arange(len(self.weights) + 1.0) if self.edges is None else self.edges
-            sizes = np.diff(edges)
-            each = self.weights * (examples * self.ids / (self.weights @ sizes))
-            before = np.append(0, np.cumsum(sizes * (-np.expm1(-each) if distinct else each)))
-            self._known[key] = np.diff(np.interp(first, edges, before), append=before[-1])
-        return self._known[key]
+        edges, groups, rows, shares = self._classes
+        each = shares * examples * self.ids
+        by_group = np.bincount(groups, rows * (-np.expm1(-each) if distinct else each), len(edges) - 1)
+        before = np.append(0, by_group.cumsum())
+        return np.diff(np.interp(first, edges, before), append=before[-1])
+
+    @cached_property
+    def _classes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The groups' edges. Then, for each class of about equally frequent rows in a group: the group, how many rows
+        it has, and the share of all ids that falls on one of them.
+        """
+        length = self.rows if self.counts is None else len(self.counts)
+        edges = np.unique(np.geomspace(1, length + 1, _GROUPS).round().astype(np.int64)) - 1
+        groups, rows = np.arange(len(edges) - 1), np.diff(edges)
+        if self.counts is None:
+            weights = 2 / (edges[:-1] + edges[1:] + 1)
+        else:
+            _, doublings = np.frexp(self.counts)
+            classes = groups.repeat(rows) * 64 + doublings.clip(0, 63)
+            sizes = np.bincount(classes)
+            used = np.flatnonzero(sizes)
+            groups, rows, weights = used // 64, sizes[used], np.bincount(classes, self.counts)[used] / sizes[used]
+        return edges, groups, rows, weights / (weights @ rows)

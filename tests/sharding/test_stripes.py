@@ -56,6 +56,6 @@ def test_frequent_ids_are_spread_and_the_distinct_ones_counted(rows, shards):
     found = np.bincount(stripes.shard[np.searchsorted(stripes.first, distinct, "right") - 1])
     assert found.max() < 1.15 * found.mean()
     assert np.mean(distinct < rows / shards) > 1.5 / shards  # What a first block of equal size would get.
-    planned = stripes.by_shard(Usage.zipf(20, rows).reads(10_000, stripes.first, distinct=True))
+    planned = stripes.by_shard(Usage(20, rows).reads(10_000, stripes.first, distinct=True))
     np.testing.assert_allclose(planned, found, rtol=0.15)
     assert len(stripes.first) <= 30 * shards
