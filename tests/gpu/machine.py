@@ -12,7 +12,7 @@ import torch
 GPUS = torch.cuda.device_count()
 DEVICE = "cuda" if GPUS else "cpu"
 RANK_COUNTS = (1, max(2, min(GPUS, 4)))
-"""Two ranks share a single GPU. The smallest table must leave each rank a row."""
+"""Two ranks share a single GPU."""
 
 on_each_rank_count = pytest.mark.parametrize("ranks", RANK_COUNTS)
 needs_a_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")

@@ -1,5 +1,6 @@
 """Parity with the plain back end on the CPU, and resume, with the settings that only CUDA has."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -14,10 +15,11 @@ from shardrec.sharding import slices
 from shardrec.sharding.backends import make_engine
 from shardrec.sharding.batch import Batch
 from shardrec.sharding.config import TablesConfig
-from shardrec.sharding.distributed.ranks import join
-from shardrec.sharding.shards import WEIGHTS
+from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.sharding.shards import WEIGHTS, initialise
 from tests.gpu.machine import GPUS, needs_a_gpu, on_each_rank_count, takes_managed_memory
 from tests.sharding.cases import Case, assert_same_changes, outcomes, plain_outcome, take_steps, whole_tables
+from tests.sharding.zipf import LISTS, SINGLE, engine_and_batches
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.gpu
@@ -66,6 +68,49 @@ def test_clipped_micro_batches_take_the_plain_back_ends_whole_steps(ranks, subte
     for case, found in zip(cases, run_ranks(ranks, outcomes, in_parts)[0], strict=True):
         with subtests.test(str(case)):
             assert_same_changes(found, plain_outcome(case))
+
+
+EVERY_ROUTE = {"user": "table_wise", "shop": "row_wise", "hour": "replicated", "item": "row_wise"}
+EVERY_ROUTE["words"] = "table_row_wise"
+
+
+def changes_of_many_steps(settings, examples, ranks=None):
+    ranks = ranks or join()
+    engine, batches = engine_and_batches(SINGLE + LISTS, settings, ranks, steps=12, examples=examples // ranks.size)
+    initialise(engine.shards(), engine.tables, seed=0)
+    engine.set_table_rate(10)
+    start = whole_tables(engine.shards(), ranks)
+    for _ in engine.train(iter(batches)):
+        if GPUS and not settings.get("backend"):  # The host gets ahead, as it does of a large model.
+            torch.cuda._sleep(20_000_000)
+    return {key: values - start[key] for key, values in whole_tables(engine.shards(), ranks).items()}
+
+
+@on_each_rank_count
+def test_a_request_made_a_step_ahead_spoils_no_step_that_is_under_way(ranks):
+    found = run_ranks(ranks, changes_of_many_steps, {"optimizer": "sgd", "placement": EVERY_ROUTE}, 2400)[0]
+    for key, change in changes_of_many_steps({"optimizer": "sgd", "backend": "plain"}, 2400, Ranks()).items():
+        assert np.abs(found[key] - change).sum() < 0.01 * np.abs(change).sum(), key
+
+
+def waits_in_a_step(placements):
+    found = []
+    for placement in placements:
+        engine, batches = engine_and_batches(SINGLE, {"placement": {"*": placement}}, join(), steps=4)
+        list(engine.train(iter(batches)))
+        steps = engine.train(iter(batches * 2))
+        next(steps)
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            count = len(list(steps))
+        torch.cuda.set_sync_debug_mode("default")
+        found.append(sum("synchronizing CUDA" in str(warning.message) for warning in caught) / count)
+    return found
+
+
+@needs_a_gpu
+def test_cuda_counts_one_wait_in_a_step_of_single_ids_and_none_without_splits():
+    assert run_ranks(2, waits_in_a_step, ["row_wise", "table_wise", "replicated"])[0] == [1, 0, 0]
 
 
 def test_tables_of_one_column_and_the_plain_back_end_itself(subtests):

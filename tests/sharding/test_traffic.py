@@ -8,25 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardrec.models import catalog
-from shardrec.models.inputs import LABEL, IdFeature, Schema
-from shardrec.models.network import Network
-from shardrec.models.objectives import Binary
-from shardrec.sharding.backends import make_engine
-from shardrec.sharding.batch import id_order
-from shardrec.sharding.config import TablesConfig
+from shardrec.models.inputs import IdFeature
 from shardrec.sharding.distributed.ranks import join
-from shardrec.trainer.data.batches import collate
-from shardrec.trainer.data.rows import Ragged, Rows, values_of
+from tests.sharding.zipf import EXAMPLES, LISTS, SINGLE, engine_and_batches
 from tests.support.ranks import run_ranks
 
-EXAMPLES, STEPS, COUNTED = 512, 3, 100_000
-SINGLE = (IdFeature("user", "user", 200_000), IdFeature("shop", "shop", 3000), IdFeature("hour", "hour", 26))
-LISTS = (
-    IdFeature("item", "item", 50_000),
-    IdFeature("seen", "item", 50_000, "max"),
-    IdFeature("words", "words", 400_000, "sum"),
-)
+STEPS = 3
 CASES = {
     "planned": {},
     "row_wise": {"placement": {"*": "row_wise"}, "exchange": "fp16"},
@@ -34,32 +21,6 @@ CASES = {
     "table_row_wise": {"placement": {"words": "table_row_wise", "user": "table_row_wise", "*": "replicated"}},
     "column_wise": {"placement": {"*": "column_wise"}, "optimizer": "sgd"},
 }
-
-
-def draw(features, examples, seed):
-    """Zipf ids in the order of a vocabulary, in lists of 12 on average."""
-    random = np.random.default_rng(seed)
-    columns = {LABEL: random.integers(0, 2, examples).astype(np.float32)}
-    for feature in features:
-        lengths = random.integers(0, 25, examples) if feature.pooling else np.ones(examples, int)
-        chances = np.arange(1, feature.rows + 1) ** -1.1
-        ids = random.choice(feature.rows, lengths.sum(), p=chances / chances.sum())
-        columns[feature.name] = Ragged.of(ids, lengths) if feature.pooling else ids
-    return Rows(columns, examples)
-
-
-def engine_and_batches(features, settings):
-    ranks = join()
-    options = catalog.find("dnn").options(name="dnn", width=32, hidden=[4])
-    network = Network(catalog.build(Schema(features), options), Binary(0.5))
-    network.longest = {feature.name: 1 for feature in features if not feature.pooling}
-    sample, network.counts, network.counted_examples = draw(features, COUNTED, 99), {}, COUNTED
-    for feature in features:
-        counts = np.bincount(values_of(sample.columns[feature.name]), minlength=feature.rows)
-        network.counts[feature.table] = counts + network.counts.get(feature.table, 0)
-    order = [lookup.feature for lookup in id_order(network.model.lookups)]
-    batches = [collate(draw(features, EXAMPLES, [ranks.rank, step]), order, np.int32) for step in range(STEPS)]
-    return make_engine(network, TablesConfig(**settings), ranks, EXAMPLES), batches
 
 
 class Wire:
@@ -85,7 +46,7 @@ class Wire:
 
 
 def counted(settings):
-    engine, batches = engine_and_batches(SINGLE + LISTS, settings)
+    engine, batches = engine_and_batches(SINGLE + LISTS, settings, join(), STEPS)
     lookups = []
 
     def note(kernel, _, given):
@@ -115,7 +76,6 @@ def on_two_hosts_of_two():
 def test_four_ranks_send_and_look_up_what_was_planned_and_share_it_evenly(subtests):
     for name, (sent, planned, lookups, planned_lookups) in on_two_hosts_of_two().items():
         with subtests.test(name):
-            print(name, sent / planned, lookups.max() / lookups.mean())
             np.testing.assert_allclose(sent, planned, rtol=0.1)
             np.testing.assert_allclose(lookups, planned_lookups, rtol=0.1)
             if name in ("planned", "row_wise"):
@@ -140,7 +100,7 @@ def messages_and_waits(placements):
     found = []
     for placement in placements:
         features = (*SINGLE, IdFeature("ad", "ad", 900, width=8))
-        engine, batches = engine_and_batches(features, {"placement": {"*": placement}})
+        engine, batches = engine_and_batches(features, {"placement": {"*": placement}}, join(), STEPS)
         with pytest.MonkeyPatch.context() as patch, Waits() as waits:
             wire = Wire(patch)
             list(engine.train(iter(batches)))
@@ -155,7 +115,7 @@ def test_single_ids_of_two_widths_need_one_wait_at_most_and_whole_tables_no_spli
 
 
 def with_an_id_past_the_end(placement):
-    engine, batches = engine_and_batches(SINGLE, {"placement": {"*": placement}})
+    engine, batches = engine_and_batches(SINGLE, {"placement": {"*": placement}}, join())
     batches[0].ids[EXAMPLES] = 3000
     list(engine.infer(iter(batches[:1])))
 
