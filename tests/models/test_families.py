@@ -35,7 +35,7 @@ def test_a_users_retriever_trains_as_the_built_in_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("Stranger", "There are: ranking, staged, youtube_dnn"), ("Unequipped", "YouTubeOptions")]
+    ("name", "message"), [("Stranger", "There are: ranking, youtube_dnn"), ("Unequipped", "YouTubeOptions")]
 )
 def test_a_family_must_exist_and_have_its_options(name, message):
     with pytest.raises(UserError, match=message):
