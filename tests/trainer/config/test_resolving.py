@@ -31,7 +31,7 @@ def resolved(*words, size=SMALL, earlier=None):
 
 
 def given(config):
-    return flatten({name: section for name, section in given_tree(config).items() if name != "features"})
+    return flatten({name: section for name, section in given_tree(config).items() if section and name != "features"})
 
 
 @pytest.fixture
@@ -79,6 +79,7 @@ def test_every_model_resolves_and_reads_back_however_it_is_saved(name, saved, tm
     assert None not in (config.train.lr, config.train.epochs, config.train.batch_size, config.tables.regularisation)
     assert given(config.given) == given(load_config(saved(f"model.name={name}"))) == {"model.name": name}
     assert from_stored(as_tree(config) | {"given": config.given}, ResolvedConfig) == config
+    assert as_tree(load_config(saved(f"model.name={name}"), "model.name=lr").model) == {"name": "lr"}
     (tmp_path / "whole.yaml").write_text(dump_yaml(as_tree(config)))
     assert as_tree(load_config(tmp_path / "whole.yaml")) == as_tree(config)
 
