@@ -20,7 +20,7 @@ from shardrec.trainer.bench.measure import Bench
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.schema import Config
 
-TABLE_ROWS, BATCH, STEPS, ROUNDS = 50_000, 2048, 64, 3
+TABLE_ROWS, BATCH, STEPS, ROUNDS = 50_000, 2048, 160, 3
 LISTS = {"tags": (3000, 4), "words": (30_000, 10)}
 """The quality log's lists: their distinct ids and mean length."""
 SPLITS = {"train": 240_000, "valid": 10_000, "test": 50_000}

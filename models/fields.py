@@ -118,8 +118,10 @@ class FieldEncoder(nn.Module):
             rows = rows / torch.where(self._means, inputs.lengths[: self._block].T.clamp(min=1), 1)[..., None]
         if parts:
             rows = torch.cat([rows[..., : self._row], *parts], dim=1)
-        vectors, weights, _ = rows.split([self.width, int(self.has_linear), rows.shape[2] - self._row], dim=2)
-        weights = weights.flatten(1)
+        vectors, weights = rows, numbers[:, :0]
+        if rows.shape[2] > self.width:  # The gradient of a split is a copy.
+            vectors, weights, _ = rows.split([self.width, int(self.has_linear), rows.shape[2] - self._row], dim=2)
+            weights = weights.flatten(1)
 
         linear = weights.sum(dim=1)
         if self.bias is not None:
