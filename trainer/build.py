@@ -178,7 +178,9 @@ def training_engine(fitted: Fitted, plan: Location | None = None) -> Engine:
     if train.clip_norm:
         engine.dense_step.clip = Clipper(network, engine.dense_optimizer, train.clip_norm)
     tables = engine.describe()
-    machine = hardware.tune_network(network, train, ranks, total_steps(fitted) * batch)
+    machine = hardware.tune_network(
+        network, train, ranks, total_steps(fitted) * batch, training_examples(fitted).sampler
+    )
     log.info(tables)
     log.info(
         f"Training {config.model.name} on {training_examples(fitted).source.rows:,} rows: batch {batch:,}, "

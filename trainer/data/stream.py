@@ -30,6 +30,11 @@ class Sampler:
     """Must return at least one row."""
     growth: int | None = 1
     """Rows out for each row in, or None if that varies."""
+    usual_size: Callable[[int], int] | None = None
+    """Where it varies: the rows out that a step of so many usually has."""
+
+    def size(self, rows: int) -> int:
+        return self.usual_size(rows) if self.usual_size else rows * (self.growth or 1)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from shardrec.models.ops.tiles import Tiled
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.micro_batches import micro_batch_size
 from shardrec.trainer.config.schema import ResolvedTrain
+from shardrec.trainer.data.stream import Sampler
 
 _COMPILE_AFTER = {"cpu": 30_000_000, "cuda": 100_000_000}
 """Examples on each rank after which a compilation has repaid its time."""
@@ -53,7 +54,9 @@ def has_fast_bf16(device: torch.device) -> bool:
     return torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
-def tune_network(network: Network, config: ResolvedTrain, ranks: Ranks, examples: int) -> str:
+def tune_network(
+    network: Network, config: ResolvedTrain, ranks: Ranks, examples: int, sampler: Sampler | None = None
+) -> str:
     """Sets the precision and compilation of training, and returns a line for the log."""
     device = ranks.device
     keep_freed_memory()  # Only now, as each step wants the same blocks again. Fitting would scatter them.
@@ -67,7 +70,8 @@ def tune_network(network: Network, config: ResolvedTrain, ranks: Ranks, examples
         compiled = config.compile or _can_compile(device)
     if compiled:
         rows, extra = divmod(config.batch_size, ranks.size)
-        network.compile_training(micro_batch_size((rows + (ranks.rank < extra)) * network.growth, config.micro_batches))
+        rows += ranks.rank < extra
+        network.compile_training(micro_batch_size(sampler.size(rows) if sampler else rows, config.micro_batches))
     return (
         f"{ranks.size} rank{'s' * (ranks.size > 1)} on {describe_device(device)}, "
         f"{torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)} each, "

@@ -1,5 +1,6 @@
 """Negatives for ranking models: drawn where the data has none, and thinned where it has too many."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,6 +22,8 @@ from shardrec.trainer.sampling.reservoir import COUNT, PRIORITY, Reservoir, prio
 
 USER = "@user"
 ITEM = "@item"
+_LEAST_FOR_ONE_SIZE = 512
+"""Rows on a rank. With fewer, the room for three standard deviations of positives would add much to the work."""
 _TRIES = 200
 _KEPT_ROWS = 1 << 20
 _KEPT_VALUES = 1 << 24
@@ -28,12 +31,22 @@ _LEAST_KEPT = 32
 """Rows of each item, where its features vary and the items are too many for the limits above."""
 
 
-def down_sampler(keep: float) -> Sampler:
+def down_sampler(keep: float, share: float) -> Sampler:
+    """`share` of all rows is kept on average. Large steps all keep as many, so they can be compiled and replayed."""
+
+    def size(rows: int) -> int:
+        deviation = math.sqrt(rows * max(0, (share - keep) * (1 - share)))  # From how many of them are positives.
+        return min(rows, math.ceil(rows * share + 3 * deviation))
+
     def apply(rows: Rows, random: np.random.Generator) -> Rows:
-        chosen = np.flatnonzero((rows[LABEL] > 0) | (random.random(len(rows)) < keep))
-        if not len(chosen):
+        if len(rows) >= _LEAST_FOR_ONE_SIZE:
+            chosen, weights = _exactly(size(len(rows)), rows[LABEL] > 0, keep, random)
+            rows = rows.take(chosen)
+            rows = rows.plus({WEIGHT: rows.columns.get(WEIGHT, 1) * weights})
+        elif len(chosen := np.flatnonzero((rows[LABEL] > 0) | (random.random(len(rows)) < keep))):
+            rows = rows.take(chosen)
+        else:
             return rows.slice(0, 1).plus({WEIGHT: np.zeros(1, np.float32)})
-        rows = rows.take(chosen)
         labels = rows[LABEL]
         if not (labels % 1).any():
             return rows
@@ -41,7 +54,22 @@ def down_sampler(keep: float) -> Sampler:
         left = np.where(labels > 0, labels + (1 - labels) * np.float32(keep), np.float32(1))
         return rows.plus({LABEL: labels / left, WEIGHT: rows.columns.get(WEIGHT, 1) * left})
 
-    return Sampler(apply, growth=None)
+    return Sampler(apply, growth=None, usual_size=size)
+
+
+def _exactly(count: int, positive: np.ndarray, keep: float, random: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """So many rows, with weights under which a positive is expected to count for 1 and a negative for `keep`.
+
+    The negatives fill what the positives leave. Only where both would overflow `count` are positives left out.
+    """
+    positives, negatives = np.flatnonzero(positive), np.flatnonzero(~positive)
+    chance = min(1, count / (len(positives) + keep * len(negatives)))
+    expected = chance * len(positives)
+    taken = max(min(int(expected + random.random()), count), count - len(negatives))
+    parts = random.choice(positives, taken, replace=False), random.choice(negatives, count - taken, replace=False)
+    chosen = np.sort(np.concatenate(parts))
+    of_a_negative = keep * len(negatives) / (count - expected) if count > expected else 0
+    return chosen, np.where(positive[chosen], 1 / chance, of_a_negative).astype(np.float32)
 
 
 def identities(column: str, array: pa.Array) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, NUMBERS, WEIGHT
@@ -220,8 +221,31 @@ def test_scores_stay_calibrated_after_keeping_a_tenth_of_the_negatives(tmp_path,
 
 def test_thinning_keeps_every_positive_part_and_a_share_of_the_negative_parts():
     labels = np.tile(np.float32([0, 0.25, 1]), 20_000)
-    rows = down_sampler(0.1).apply(Rows({LABEL: labels}, len(labels)), np.random.default_rng(0))
+    rows = down_sampler(0.1, 0.7).apply(Rows({LABEL: labels}, len(labels)), np.random.default_rng(0))
     assert (rows[WEIGHT] * rows[LABEL]).sum() == pytest.approx(labels.sum(), rel=1e-4)
     assert (rows[WEIGHT] * (1 - rows[LABEL])).sum() == pytest.approx(0.1 * (1 - labels).sum(), rel=0.03)
-    nothing = down_sampler(1e-9).apply(Rows({LABEL: np.zeros(3, np.float32)}, 3), np.random.default_rng(0))
+    nothing = down_sampler(1e-9, 0.5).apply(Rows({LABEL: np.zeros(3, np.float32)}, 3), np.random.default_rng(0))
     assert nothing[WEIGHT].tolist() == [0]
+
+
+@pytest.mark.parametrize("positives", [0, 3, 9, 19, 20])
+@pytest.mark.parametrize(("share", "count"), [(0.25, 5), (0.35, 11), (0.9, 20)])
+def test_one_size_gives_each_row_its_weight_on_average(share, count, positives, monkeypatch):
+    monkeypatch.setattr("shardrec.trainer.sampling.negatives._LEAST_FOR_ONE_SIZE", 20)
+    labels, random = np.float32(np.arange(20) < positives), np.random.default_rng(0)
+    rows, totals = Rows({LABEL: labels, WEIGHT: np.full(20, 2, "f"), "row": np.arange(20)}, 20), np.zeros(20)
+    for _ in range(500):
+        kept = down_sampler(0.25, share).apply(rows, random)
+        assert len(set(kept["row"])) == len(kept) == count
+        assert kept[LABEL].sum() == positives or positives + 0.25 * (20 - positives) > count
+        totals[kept["row"]] += kept[WEIGHT] / 500
+    found, expected = (totals[:positives].sum(), totals[positives:].sum()), (2 * positives, (20 - positives) / 2)
+    assert found == pytest.approx(expected, rel=0.05, abs=0.3)
+
+
+def test_large_steps_keep_one_size_and_are_compiled(tmp_path, monkeypatch):
+    labels = np.random.default_rng(0).random(10_000) < 0.05
+    data, sizes = write(tmp_path / "train.parquet", {"ad": np.arange(10_000) % 20, "label": labels}), []
+    monkeypatch.setattr(torch, "compile", lambda losses: lambda *given: sizes.append(len(given[2])) or losses(*given))
+    trained(data, tmp_path / "run", model="lr", negatives={"keep": 0.1}, train={"batch_size": 1000, "compile": True})
+    assert sizes == sizes[:1] * 10 and 145 < sizes[0] < 175

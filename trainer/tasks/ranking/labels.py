@@ -82,6 +82,16 @@ def stored_weights(fitted: Fitted) -> Weights:
     return _weights(fitted, keep=1.0)
 
 
+def kept_share(fitted: Fitted) -> float:
+    """Of the training rows under `negatives.keep`, whatever their weights."""
+    target, keep = Target(fitted.config.data.label, None, True), fitted.config.negatives.keep
+
+    def chances(batch: pa.RecordBatch) -> np.ndarray:
+        return np.where(target.encode(batch)[LABEL] > 0, 1, keep)
+
+    return measure_weights(fitted.train, [target.label], chances, fitted.ranks).mean
+
+
 def rate_after(rate: float, kept: float) -> float:
     """The share of positives once the negatives are multiplied by `kept`."""
     return rate / (rate + (1 - rate) * kept)

@@ -17,7 +17,14 @@ from shardrec.trainer.tasks.ranking.evaluator import RankingEvaluator
 from shardrec.trainer.tasks.ranking.features import pruned, ranking_features
 from shardrec.trainer.tasks.ranking.intercept import fit_shift
 from shardrec.trainer.tasks.ranking.label_leaks import label_leaks
-from shardrec.trainer.tasks.ranking.labels import only_positives, rate_after, row_weight, target_of, training_rows
+from shardrec.trainer.tasks.ranking.labels import (
+    kept_share,
+    only_positives,
+    rate_after,
+    row_weight,
+    target_of,
+    training_rows,
+)
 from shardrec.trainer.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -60,7 +67,7 @@ def examples(fitted: Fitted) -> Examples:
     if settings.draw:
         sampler = negatives(fitted).sampler(settings.draw)
     elif settings.keep < 1:
-        sampler = down_sampler(settings.keep)
+        sampler = down_sampler(settings.keep, kept_share(fitted))
     return Examples(training_rows(fitted), sampler, row_weight(fitted))
 
 
