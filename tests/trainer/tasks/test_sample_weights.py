@@ -117,7 +117,7 @@ def test_an_average_step_weighs_one_and_only_thinning_needs_a_message(tmp_path, 
     first = {"model__name": changes.get("model__name", "lr")}
     fitted = fit_task(weighted(write(tmp_path / "train.parquet", rows), None, **first | changes), join())
     examples, network = training_examples(fitted), make_network(fitted, training=True)
-    with mock.patch.object(Ranks, "sum", autospec=True, side_effect=Ranks.sum) as message:
+    with mock.patch.object(Ranks, "start_sum", autospec=True, side_effect=Ranks.start_sum) as message:
         partition = EpochPartition([(0, examples.source.rows)], 100, 1)
         taken = list(steps(examples, partition, network, fitted.ranks))
     assert message.called == ("keep" in case)
