@@ -41,6 +41,7 @@ class Network(nn.Module):
         frozen: Collection[str] = (),
     ) -> None:
         super().__init__()
+        assert model.lookups == sorted(model.lookups, key=lambda each: not each.pooled), "pooled lookups come first"
         self.model = model
         self.heads = [Head(heads)] if isinstance(heads, Objective) else list(heads)
         self.regulariser = regulariser

@@ -10,15 +10,10 @@ from shardrec.models.inputs import Inputs, Lookup
 from shardrec.models.ops.jagged import pool
 
 
-def id_order(lookups: Sequence[Lookup]) -> list[Lookup]:
-    """The order of the ids in a batch: pooled lookups, then the others, each in the model's order."""
-    return sorted(lookups, key=lambda lookup: not lookup.pooled)
-
-
 @dataclass
 class Batch:
     ids: Tensor
-    """Table rows, lookup after lookup in `id_order`."""
+    """Table rows, lookup after lookup in the model's order."""
     lengths: Tensor
     """[lookups, examples]: ids in each example."""
     totals: list[int]

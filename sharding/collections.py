@@ -30,7 +30,7 @@ from torchrec.streamable import Pipelineable
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import Lookup, Table
 from shardrec.models.network import Network, Result
-from shardrec.sharding.batch import Batch, id_order, inputs_of
+from shardrec.sharding.batch import Batch, inputs_of
 from shardrec.sharding.dense import DenseStep
 from shardrec.sharding.shards import WEIGHTS, Shard, mapped_tables
 from shardrec.sharding.zero_collision import IdMap
@@ -166,7 +166,7 @@ class DenseHalf(nn.Module):
         super().__init__()
         self.network, self.step, self.kinds = network, DenseStep(network), kinds
         lookups = network.model.lookups
-        self.keys = [lookup.feature for lookup in id_order(lookups)]
+        self.keys = [lookup.feature for lookup in lookups]
         self.first_keys: list[str] = []
         self.pooled_keys = [lookup.feature for lookup in lookups if lookup.pooled]
         self.widths = {lookup.feature: lookup.table.stored_width for lookup in lookups}

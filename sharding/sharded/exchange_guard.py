@@ -12,7 +12,7 @@ import torch
 
 from shardrec.models.errors import UserError
 from shardrec.models.inputs import Lookup
-from shardrec.sharding.batch import Batch, id_order
+from shardrec.sharding.batch import Batch
 from shardrec.sharding.planner import exchanges
 from shardrec.sharding.planner.layout import Layout
 from shardrec.sharding.planner.plan import Plan
@@ -28,10 +28,9 @@ def guarded(batches: Iterator[Batch], plan: Plan, lookups: Sequence[Lookup]) -> 
 class _Guard:
     def __init__(self, layouts: Sequence[Layout], size: int, lookups: Sequence[Lookup]) -> None:
         self.layouts, self.size = layouts, size
-        ordered = id_order(lookups)
-        self.places = {lookup.feature: place for place, lookup in enumerate(ordered)}
-        self.values_of_an_example = sum(lookup.table.kernel_width for lookup in ordered)
-        self.values_of_an_id = [lookup.table.kernel_width // (4 if lookup.pooled else 1) for lookup in ordered]
+        self.places = {lookup.feature: place for place, lookup in enumerate(lookups)}
+        self.values_of_an_example = sum(lookup.table.kernel_width for lookup in lookups)
+        self.values_of_an_id = [lookup.table.kernel_width // (4 if lookup.pooled else 1) for lookup in lookups]
         """A pooled id travels to each block of columns, and a block has at least 4."""
         self.passed: tuple[int, list[int]] | None = None
 

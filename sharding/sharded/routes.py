@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrec import KeyedTensor
 
 from shardrec.models.errors import UserError
-from shardrec.sharding.batch import Batch, id_order
+from shardrec.sharding.batch import Batch
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.planner import exchanges
 from shardrec.sharding.planner.job import Job
@@ -30,9 +30,9 @@ class BlockRoute:
 
     def __init__(self, blocks: Blocks, kernel: Any, job: Job, ranks: Ranks) -> None:
         self.blocks, self.kernel, self.ranks = blocks, kernel, ranks
-        tables, ordered = {layout.table for layout in blocks.layouts}, id_order(job.lookups)
-        lookups = [lookup for lookup in ordered if lookup.table in tables]
-        self.selection = Selection(lookups, [lookup.feature for lookup in ordered])
+        tables = {layout.table for layout in blocks.layouts}
+        lookups = [lookup for lookup in job.lookups if lookup.table in tables]
+        self.selection = Selection(lookups, [lookup.feature for lookup in job.lookups])
         self.pooled = sum(lookup.pooled for lookup in lookups)
         self._has_bags = any(lookup.bag for lookup in lookups)
         self._map = AddressMap(lookups, [blocks], ranks.device)

@@ -9,7 +9,7 @@ import torch
 
 from shardrec.models import catalog
 from shardrec.models.inputs import Inputs
-from shardrec.sharding.batch import id_order, look_up
+from shardrec.sharding.batch import look_up
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.build import fit_task, make_network, training_examples
 from shardrec.trainer.data.batches import collate
@@ -61,7 +61,7 @@ def batch_of(fitted, lookups, training):
         rows = TASKS[fitted.config.model.name].towers.item_inputs(fitted, np.arange(40))
     elif sampler := training_examples(fitted).sampler:
         rows = sampler.apply(rows, np.random.default_rng(0))
-    return collate(rows, [lookup.feature for lookup in id_order(lookups)])
+    return collate(rows, [lookup.feature for lookup in lookups])
 
 
 def step(network, inputs, ids, device, waits):

@@ -11,7 +11,6 @@ from shardrec.models.network import Network
 from shardrec.models.objectives import Binary
 from shardrec.models.regulariser import Regulariser
 from shardrec.sharding.backends import make_engine
-from shardrec.sharding.batch import id_order
 from shardrec.sharding.clipping import Clipper
 from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.distributed.ranks import Ranks, join
@@ -96,7 +95,7 @@ def batches(lookups, ranks, steps=None):
         rows = examples(step)
         start, stop = (len(rows) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
         mine = rows.slice(start, stop) if start < stop else rows.slice(0, 1).plus({WEIGHT: np.zeros(1, "f")})
-        batch = collate(mine, [lookup.feature for lookup in id_order(lookups)])
+        batch = collate(mine, [lookup.feature for lookup in lookups])
         yield replace(batch, stride=-(-len(rows) // ranks.size), scale=ranks.size / float(rows[WEIGHT].sum()))
 
 

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from shardrec.models.ops import gru
 from shardrec.models.sequence import dien
 from shardrec.sharding import step_buffers
-from shardrec.sharding.batch import id_order
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.build import training_examples
 from shardrec.trainer.data.batches import collate
@@ -62,7 +61,7 @@ def after_steps(config, graphed):
         steps = [sampler.apply(step, np.random.default_rng(0)) for step in steps]
     else:
         steps[3:5] = cut_lists(steps[3], 0), cut_lists(steps[4], 1)
-    batches = [collate(step, [x.feature for x in id_order(engine.network.model.lookups)]) for step in steps]
+    batches = [collate(step, [x.feature for x in engine.network.model.lookups]) for step in steps]
     for number, batch in enumerate(batches):
         batch.scale = 1 / (30 + number // 2)
     found = [[*step.losses.values(), engine.dense_optimizer.grad.clone()] for step in engine.train(iter(batches))]

@@ -11,7 +11,6 @@ from shardrec.models.network import Network
 from shardrec.models.objectives import Binary
 from shardrec.sharding import slices
 from shardrec.sharding.backends import make_engine
-from shardrec.sharding.batch import id_order
 from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.sharding.shards import initialise
@@ -47,7 +46,7 @@ def batch(engine, keys, blank=None):
         "day": np.zeros(len(keys), int),
         LABEL: np.arange(len(keys), dtype="f") % 2,
     }
-    return collate(Rows(columns, len(keys)), [read.feature for read in id_order(engine.network.model.lookups)])
+    return collate(Rows(columns, len(keys)), [read.feature for read in engine.network.model.lookups])
 
 
 def through_the_eras(optimizer):

@@ -11,7 +11,6 @@ from shardrec.models.inputs import LABEL, IdFeature, Schema
 from shardrec.models.network import Network
 from shardrec.models.objectives import Binary
 from shardrec.sharding.backends import make_engine
-from shardrec.sharding.batch import id_order
 from shardrec.sharding.config import TablesConfig
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.rows import Ragged, Rows, values_of
@@ -53,7 +52,7 @@ def engine_and_batches(features, settings, ranks, steps=3, examples=EXAMPLES):
     network = Network(catalog.build(Schema(features), options), Binary(0.5))
     network.longest = {feature.name: 1 for feature in features if not feature.pooling}
     network.counts, network.counted_examples = counts(features), COUNTED
-    order, first = [lookup.feature for lookup in id_order(network.model.lookups)], ranks.rank * examples
+    order, first = [lookup.feature for lookup in network.model.lookups], ranks.rank * examples
     drawn = (draw(features, examples * ranks.size, step).slice(first, first + examples) for step in range(steps))
     pinned = ranks.device.type == "cuda"
     batches = [replace(collate(rows, order, np.int32, pinned), scale=1 / examples) for rows in drawn]

@@ -9,7 +9,6 @@ from shardrec.models.fields import FieldModel
 from shardrec.models.layers.mlp import MLP
 from shardrec.models.options import MLPOptions
 from shardrec.models.retrieval.catalog import MODELS as RETRIEVAL_MODELS
-from shardrec.sharding.batch import id_order
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.plain.engine import PlainEngine
 from shardrec.trainer.build import make_network
@@ -119,7 +118,7 @@ def trainers_scores(run, tables):
         make_network(saved.fitted, training=False), saved.fitted.config.tables, Ranks(), training=False
     )
     saved.checkpoint.restore(engine)
-    order = [lookup.feature for lookup in id_order(engine.network.model.lookups)]
+    order = [lookup.feature for lookup in engine.network.model.lookups]
     batches = [collate(saved.fitted.features.encode(table.combine_chunks().to_batches()[0]), order) for table in tables]
     return [engine.network.objective.score(result.predictions).numpy() for result in engine.infer(iter(batches))]
 

@@ -14,7 +14,7 @@ from torchrec.distributed.types import ShardingEnv
 
 from shardrec.models.inputs import LABEL, Lookup
 from shardrec.models.network import Network
-from shardrec.sharding.batch import Batch, id_order
+from shardrec.sharding.batch import Batch
 from shardrec.sharding.cluster import Cluster
 from shardrec.sharding.collections import KeyedBatch
 from shardrec.sharding.distributed.ranks import Ranks, table_group
@@ -110,7 +110,7 @@ def stock_loop(
     plan = planner.collective_plan(module, pg=group)
     model = DistributedModelParallel(module, ShardingEnv.from_process_group(group), ranks.device, plan)
     pipeline = TrainPipelineSparseDist(model, torch.optim.Adam(dense.parameters(), fused=True), ranks.device)
-    keys = [lookup.feature for lookup in id_order(ours.model.lookups)]
+    keys = [lookup.feature for lookup in ours.model.lookups]
 
     def run(steps: int) -> Tensor:
         coming = (KeyedBatch.of(batch, keys) for batch in islice(cycle(batches), steps))

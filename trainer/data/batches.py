@@ -13,7 +13,7 @@ from shardrec.trainer.data.rows import Ragged, Rows, values_of
 
 
 def collate(rows: Rows, features: Sequence[str], id_type: type = np.int64, pinned: bool = False) -> Batch:
-    """`features` are the lookups' in `id_order`. Other NumPy columns whose names start with "@" are dense inputs."""
+    """`features` are the model's. Other NumPy columns whose names start with "@" are dense inputs."""
     columns = [rows.columns[feature] for feature in features]
     lists = {index: column for index, column in enumerate(columns) if isinstance(column, Ragged)}
     lengths = _ones(len(columns), len(rows), pinned)

@@ -11,7 +11,7 @@ import torch
 
 from shardrec.models.inputs import WEIGHT
 from shardrec.models.network import Network, Result
-from shardrec.sharding.batch import Batch, id_order
+from shardrec.sharding.batch import Batch
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.partition import EpochPartition
@@ -130,7 +130,7 @@ def steps(
     heavy row most of its weight.
     """
     source, sampler = examples.source, examples.sampler
-    features = [lookup.feature for lookup in id_order(network.model.lookups)]
+    features = [lookup.feature for lookup in network.model.lookups]
     # Ids are copied to the device and sent between ranks, so they are no wider than they must be.
     wide = network.zero_collision or any(table.rows > 2**30 for table in network.model.tables)
     on_gpu = ranks.device.type == "cuda"

@@ -16,7 +16,7 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import Inputs
 from shardrec.models.model import Model
 from shardrec.models.probe import require_same_code
-from shardrec.sharding.batch import Batch, id_order, inputs_of, look_up
+from shardrec.sharding.batch import Batch, inputs_of, look_up
 from shardrec.trainer.data.bad_value import BadValue
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.prefetch import prefetch
@@ -58,7 +58,7 @@ class Scorer:
         fuse(self.model.to(self.device))
         self.columns = self.features.columns()
         """The columns that `score` reads."""
-        self._order = [lookup.feature for lookup in id_order(self.model.lookups)]
+        self._order = [lookup.feature for lookup in self.model.lookups]
         simple = all(lookup.pooled and not lookup.bag for lookup in self.model.lookups)
         self._gather = self.tables.side_by_side([each.table.name for each in self.model.lookups]) if simple else None
         self._id_columns = _columns_of_ids(self.features)

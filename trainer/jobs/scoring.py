@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardrec.models.errors import UserError
 from shardrec.models.model import Model
-from shardrec.sharding.batch import id_order, look_up
+from shardrec.sharding.batch import look_up
 from shardrec.sharding.distributed.ranks import Ranks, join
 from shardrec.trainer.build import Run
 from shardrec.trainer.data.batches import collate
@@ -121,7 +121,7 @@ def _from_export(export: Path, ranks: Ranks) -> Predictor:
 def _attention_columns(features: Features, model: Model, device: torch.device, keep: Sequence[str]) -> list[str]:
     """Asks the model, with a row of nothing."""
     widths = {table.name: table.stored_width for table in model.tables}
-    batch = collate(features.blank(), [lookup.feature for lookup in id_order(model.lookups)]).to(device)
+    batch = collate(features.blank(), [lookup.feature for lookup in model.lookups]).to(device)
     inputs = look_up(model.lookups, batch, lambda table, ids: torch.zeros(len(ids), widths[table], device=device))
     with torch.no_grad():
         details = model.eval().run(inputs).details

@@ -12,7 +12,7 @@ from shardrec.models.errors import UserError
 from shardrec.models.fields import FieldModel
 from shardrec.models.model import Output
 from shardrec.models.options import FieldOptions
-from shardrec.sharding.batch import id_order, look_up
+from shardrec.sharding.batch import look_up
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.build import fit_task, make_network
 from shardrec.trainer.data.batches import collate
@@ -42,7 +42,7 @@ class Seen:
         self.features, self.model = fitted.features, make_network(fitted, training=False).model
         self.tables = {table.name: torch.randn(table.rows, table.stored_width) for table in self.model.tables}
         self.rows = self.features.encode(pa.record_batch(COLUMNS))
-        batch = collate(self.rows, [lookup.feature for lookup in id_order(self.model.lookups)])
+        batch = collate(self.rows, [lookup.feature for lookup in self.model.lookups])
         self.fields = self.model.read(look_up(self.model.lookups, batch, lambda table, ids: self.tables[table][ids]))
 
     def field(self, name):
