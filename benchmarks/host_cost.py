@@ -45,7 +45,7 @@ from shardrec.trainer.data.stream import steps
 from shardrec.trainer.data.synthetic import scaled_sizes
 from shardrec.trainer.run.warm_start import set_first_weights
 
-RANKS, EXAMPLES, BATCHES, ROUNDS = 64, 8, 16, 7
+RANKS, EXAMPLES, BATCHES, ROUNDS = 64, 8, 16, 11
 
 _IDS = Clicks("ids", 4096, (50_000,) * 26)
 _CRITEO = Clicks("criteo", 4096, scaled_sizes(2_400_000))
@@ -202,7 +202,7 @@ def both_sides(workload: Workload, folder: Path, overrides: Sequence[str]) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--steps", type=int, default=96, help="in each timing")
+    parser.add_argument("--steps", type=int, default=64, help="in each timing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure here")
     arguments = parser.parse_args()
     terminal.set_up(level=40)
