@@ -51,7 +51,7 @@ class FieldEncoder(nn.Module):
         scale: float = 0.01,
     ) -> None:
         super().__init__()
-        self.width, self.group = width, group
+        self.width, self._group = width, group
         self.has_linear = linear
         self._row = width + linear
         ids, dense = [f for f in schema.ids if f.group == group], [f for f in schema.dense if f.group == group]
@@ -103,9 +103,9 @@ class FieldEncoder(nn.Module):
             )
 
     def read(self, inputs: Inputs) -> Fields:
-        numbers = inputs.dense.get(named(NUMBERS, self.group), inputs.pooled.new_zeros(inputs.pooled.shape[0], 0))
+        numbers = inputs.dense.get(named(NUMBERS, self._group), inputs.pooled.new_zeros(inputs.pooled.shape[0], 0))
         batch, stored = numbers.shape[0], self.lookups[0].table.stored_width if self._block else self._row
-        block, sums = numbers[:, :0] if self.group else inputs.pooled, []
+        block, sums = numbers[:, :0] if self._group else inputs.pooled, []
         if self._widths:  # Slices would each get a gradient as large as the whole.
             block, *sums = block.split([self._block * stored, *self._widths.values()], dim=1)
         found = inputs.rows | dict(zip(self._widths, sums))
@@ -148,7 +148,7 @@ class FieldEncoder(nn.Module):
         if feature.pooling is None or (summed and feature.pooling == "sum"):
             return rows
         assert inputs.lengths is not None
-        lengths = inputs.dense[lengths_key(name)] if self.group else inputs.lengths[self._places[name]]
+        lengths = inputs.dense[lengths_key(name)] if self._group else inputs.lengths[self._places[name]]
         if summed:
             return rows / lengths.clamp(min=1)[:, None]
         weights = inputs.dense[weights_key(name)] if feature.weighted else None
