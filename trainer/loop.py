@@ -103,8 +103,6 @@ class Loop:
                 self._prepare_for_inference(lambda: None)
             return False
         progress.unvalidated = True
-        if self.stopping:
-            return False
         try:
             with progress.timing("validation"):
                 check_stop = self._stop_check()
@@ -142,7 +140,7 @@ class Loop:
 
         def check_stop() -> None:
             requested = torch.tensor(int(self.preemption.requested))
-            if next(batches) % _VALIDATION_SYNC == 0 and self.run.ranks.sum(requested):
+            if self.stopping or (next(batches) % _VALIDATION_SYNC == 0 and self.run.ranks.sum(requested)):
                 self.stopping = True
                 raise Preempted
 

@@ -1,8 +1,10 @@
 """The multi-layer perceptron and its parts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -22,6 +24,29 @@ class BatchNorm(nn.BatchNorm1d):
     def forward(self, x: Tensor) -> Tensor:
         measure = self.training and x.shape[0] > 1
         return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, measure, 0.1, self.eps)
+
+
+@contextmanager
+def measuring_statistics(model: nn.Module) -> Iterator[bool]:
+    """Meanwhile, inference sets each batch norm's running statistics to those of the rows that reach it.
+
+    Gives whether there is any such layer. One that the model keeps out of training is left alone.
+    """
+    norms = [layer for layer in model.train().modules() if isinstance(layer, nn.BatchNorm1d) and layer.training]
+    seen = {norm: 0 for norm in norms if norm.track_running_stats}
+
+    def measure(norm: nn.BatchNorm1d, arguments: tuple[Tensor]) -> None:
+        rows = arguments[0].float().movedim(1, -1).flatten(0, -2)
+        if len(rows) > 1:
+            seen[norm] += len(rows)
+            for running, found in zip((norm.running_var, norm.running_mean), torch.var_mean(rows, dim=0)):
+                assert running is not None
+                running.lerp_(found, len(rows) / seen[norm])
+
+    with ExitStack() as hooks:
+        for norm in seen:
+            hooks.enter_context(norm.register_forward_pre_hook(measure))
+        yield bool(seen)
 
 
 class Dropout(nn.Dropout):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shardrec.trainer.data import reader
+from shardrec.trainer.data import shuffle
 from tests.stored.stopped import digest, recorded, row_numbers, scores
 from tests.support.resuming import latest
 
@@ -34,10 +34,10 @@ def test_it_finishes_its_epoch_with_each_row_once_and_the_stored_losses(stored):
 def test_other_shuffle_parameters_wait_for_the_next_epoch(stored, monkeypatch):
     changed = {"lanes": 3, "window_rows": 100_000, "window_values": 1 << 23}
     for name, value in changed.items():
-        monkeypatch.setattr(reader, name.upper(), value)
+        monkeypatch.setattr(shuffle, name.upper(), value)
     begun = latest("run").progress["stream"]
     _, steps, _ = recorded("run/config.yaml", f"train.max_steps={begun['step'] + 2}")
-    assert latest("run").progress["stream"]["shuffle"] == begun["shuffle"] != changed
+    assert latest("run").progress["stream"]["shuffle"] == begun["shuffle"] | {"strata": []}
     steps += recorded("run/config.yaml", "train.epochs=2", "train.max_steps=")[1]
     assert digest(row_numbers(steps[: len(stored["losses"])])) == stored["rows"]
-    assert latest("run").progress["stream"]["shuffle"] == changed
+    assert latest("run").progress["stream"]["shuffle"].items() > changed.items()

@@ -1,15 +1,10 @@
-"""Streams a data set's rows, in order or shuffled, in memory that does not depend on its size.
-
-A shuffled epoch puts the row groups in a seeded order and cuts that order into a few lanes. Each window takes the
-next stretch of every lane and is shuffled whole. So a batch mixes distant parts of the data, even from one huge row
-group, while each lane is read straight through.
-"""
+"""Streams a data set's rows, in order or shuffled, in memory that does not depend on its size."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from dataclasses import replace
+from itertools import accumulate, chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,11 +17,9 @@ from shardrec.trainer.data.files import DataFile, Dataset
 from shardrec.trainer.data.partition import Span
 from shardrec.trainer.data.prefetch import prefetch, workers
 from shardrec.trainer.data.rows import Rows
+from shardrec.trainer.data.shuffle import Piece, Shuffle
 from shardrec.trainer.io.storage import Location
 
-LANES = 4
-WINDOW_ROWS = 1 << 18
-WINDOW_VALUES = 1 << 24
 _WHOLE_GROUP_BYTES = 32 << 20
 _FOOTER_BYTES = 8 << 20
 _MOST_ENCODING_THREADS = 8
@@ -36,19 +29,6 @@ _THREADS_FOR_A_WINDOW = 3
 
 Seed = Sequence[int]
 Encode = Callable[[pa.RecordBatch], Rows]
-
-
-@dataclass(frozen=True)
-class Shuffle:
-    """With the files and the seed, these fix an epoch's order. A checkpoint holds them beside its position."""
-
-    lanes: int
-    window_rows: int
-    window_values: int
-
-    @classmethod
-    def current(cls) -> "Shuffle":
-        return cls(LANES, WINDOW_ROWS, WINDOW_VALUES)
 
 
 class Source(Protocol):
@@ -82,6 +62,11 @@ class ParquetSource:
         self._footer_bytes = 0
 
     @property
+    def sizes(self) -> list[int]:
+        """The rows in each of `groups`."""
+        return [file.groups[index] for file, index in self.groups]
+
+    @property
     def window(self) -> int:
         """The rows that are shuffled together."""
         shuffle = self.shuffle
@@ -99,18 +84,20 @@ class ParquetSource:
                 yield chunk.result()
 
     def _in_order(self, spans: Sequence[Span], pools: "_Pools") -> Iterator[Future[Rows]]:
-        cursor = _Cursor(self, self.groups, pools, self.threads // 2)
+        pieces = [Piece(group, 0, rows) for group, rows in enumerate(self.sizes)]
+        cursor = _Cursor(self, pieces, pools, self.threads // 2)
         for start, stop in spans:
             yield from cursor.read(start, stop, stop)
 
     def _shuffled(self, spans: Sequence[Span], seed: Seed, pools: "_Pools") -> Iterator[Future[Rows]]:
-        groups = [self.groups[i] for i in np.random.default_rng(seed).permutation(len(self.groups))]
         windows = -(-self.rows // self.window)
-        pool, ahead = pools.main, self.threads // self.shuffle.lanes
-        cursors = [_Cursor(self, groups, pools, ahead) for _ in range(self.shuffle.lanes if windows > 1 else 1)]
-        lanes = list(pairwise(_lane_bounds(cursors[0].starts, len(cursors))))
+        shuffle = self.shuffle if windows > 1 else replace(self.shuffle, lanes=1, strata=())
+        pieces, lanes = shuffle.cut(self.sizes, np.random.default_rng(seed).permutation(len(self.groups)).tolist())
+        pool, ahead = pools.main, self.threads // max(self.shuffle.lanes, len(lanes))
+        cursors = [_Cursor(self, pieces, pools, ahead) for _ in lanes]
         # One permutation serves every window, since drawing it costs a fifth of decoding one.
-        longest = np.random.default_rng([*seed, 1]).permutation(self.rows // windows + self.shuffle.lanes)
+        most_rows = self.rows // windows + max(self.shuffle.lanes, len(lanes))
+        longest = np.random.default_rng([*seed, 1]).permutation(most_rows)
 
         def stretches(window: int) -> list[Span]:
             return [(a + (b - a) * window // windows, a + (b - a) * (window + 1) // windows) for a, b in lanes]
@@ -151,7 +138,7 @@ class ParquetSource:
                 if len(file.groups) > 1 and file.location not in self._footers and self._footer_bytes < _FOOTER_BYTES:
                     self._footers[file.location] = parquet.metadata
                     self._footer_bytes += parquet.metadata.serialized_size
-                rows = self.window // self.shuffle.lanes
+                rows = max(1, self.window // max(self.shuffle.lanes, len(self.shuffle.strata)))
                 for batch in parquet.iter_batches(rows, [group], stored, use_threads=self.threads > 1):
                     for name in self.columns:
                         if name in file.partition:
@@ -166,17 +153,6 @@ def _is_small(file: DataFile, group: int) -> bool:
     return file.size * file.groups[group] / sum(file.groups) <= _WHOLE_GROUP_BYTES
 
 
-def _lane_bounds(starts: list[int], lanes: int) -> list[int]:
-    """Equal lanes, moved to the start of a row group where that is near: entering one midway decodes its first part."""
-    rows = starts[-1]
-    bounds = []
-    for lane in range(lanes + 1):
-        even = rows * lane // lanes
-        start = starts[bisect_right(starts, even) - 1]
-        bounds.append(start if even - start < rows / lanes / 2 else even)
-    return bounds
-
-
 class _Pools(NamedTuple):
     main: Executor
     decoders: Executor
@@ -184,47 +160,50 @@ class _Pools(NamedTuple):
 
 
 class _Cursor:
-    """Reads ranges of the row groups laid end to end, and keeps its place from one range to the next.
+    """Reads ranges of the pieces laid end to end, and keeps its place from one range to the next.
 
     Of the small row groups that come next, so many as `ahead` are fetched and decoded meanwhile.
     """
 
-    def __init__(self, source: ParquetSource, groups: list[tuple[DataFile, int]], pools: _Pools, ahead: int) -> None:
-        self.source, self.groups, self.pools, self.ahead = source, groups, pools, ahead
-        self.starts = [0, *accumulate(file.groups[index] for file, index in groups)]
+    def __init__(self, source: ParquetSource, pieces: list[Piece], pools: _Pools, ahead: int) -> None:
+        self.source, self.pieces, self.pools, self.ahead = source, pieces, pools, ahead
+        self.starts = [0, *accumulate(piece.rows for piece in pieces)]
         self.open = -1
         self.batches: Iterator[pa.RecordBatch] = iter(())
         self.batch = pa.record_batch({})
         self.batch_start = 0
+        """Counted from the start of the open row group."""
         self.coming: dict[int, Future[tuple[pa.RecordBatch, ...]]] = {}
 
     def read(self, start: int, stop: int, end: int) -> Iterator[Future[Rows]]:
         """Later ranges will go on from this one as far as `end`."""
         while start < stop:
             number = bisect_right(self.starts, start) - 1
-            file, group = self.groups[number]
-            if number != self.open or start < self.batch_start:
+            piece = self.pieces[number]
+            (file, group), row = self.source.groups[piece.group], piece.first + start - self.starts[number]
+            if piece.group != self.open or row < self.batch_start:
                 self._open(number, end)
-            while start >= self.batch_start + self.batch.num_rows:
+            while row >= self.batch_start + self.batch.num_rows:
                 self.batch_start += self.batch.num_rows
                 self.batch = next(self.batches, None)
                 if self.batch is None:
                     raise UserError(f"{file.location}: row group {group} holds fewer rows than its footer said.")
-            part = self.batch.slice(start - self.batch_start, stop - start)
-            yield self.pools.main.submit(
-                self._encode, part, file, sum(file.groups[:group]) + start - self.starts[number]
-            )
+            part = self.batch.slice(row - self.batch_start, min(stop, self.starts[number + 1]) - start)
+            yield self.pools.main.submit(self._encode, part, file, sum(file.groups[:group]) + row)
             start += part.num_rows
 
     def _open(self, number: int, end: int) -> None:
-        decoded, decode = self.coming.get(number), self.source.decode
+        groups, decode, self.open = self.source.groups, self.source.decode, self.pieces[number].group
+        following = range(number + 1, min(number + 1 + self.ahead, len(self.pieces)))
+        later = dict.fromkeys(self.pieces[place].group for place in following if self.starts[place] < end)
+        decoded = self.coming.get(self.open)
         self.coming = {
-            later: self.coming.get(later) or self.pools.decoders.submit(tuple, decode(*self.groups[later]))
-            for later in range(number + 1, min(number + 1 + self.ahead, len(self.groups)))
-            if self.starts[later] < end and _is_small(*self.groups[later])
+            group: self.coming.get(group) or self.pools.decoders.submit(tuple, decode(*groups[group]))
+            for group in later
+            if group != self.open and _is_small(*groups[group])
         }
-        self.batches = iter(decoded.result()) if decoded else decode(*self.groups[number])
-        self.open, self.batch, self.batch_start = number, pa.record_batch({}), self.starts[number]
+        self.batches = iter(decoded.result()) if decoded else decode(*groups[self.open])
+        self.batch, self.batch_start = pa.record_batch({}), 0
 
     def _encode(self, part: pa.RecordBatch, file: DataFile, first_row: int) -> Rows:
         try:

@@ -16,8 +16,9 @@ from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.batches import collate
 from shardrec.trainer.data.partition import EpochPartition
 from shardrec.trainer.data.prefetch import prefetch
-from shardrec.trainer.data.reader import ParquetSource, Seed, Shuffle, Source
+from shardrec.trainer.data.reader import ParquetSource, Seed, Source
 from shardrec.trainer.data.rows import Rows, cut
+from shardrec.trainer.data.shuffle import Shuffle, Strata
 
 _STEPS_IN_A_MESSAGE = 8
 
@@ -47,6 +48,8 @@ class Examples:
     """The weight that each row is expected to have after sampling, or None if each example has a weight of 1."""
     tokens: int | None = None
     """Where each row is a session: the items in all of them."""
+    strata: Callable[[], Strata] = tuple
+    """Finds the source's. All ranks call it together."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ class ShuffledEpochs:
 
     def __post_init__(self) -> None:
         self.steps_per_epoch = -(-self.examples.source.rows // self.batch_size)
+        self._shuffle = Shuffle.current(self.examples.strata())
         self._loaded: dict[str, Any] = {"step": 0}
 
     def __iter__(self) -> Generator[Step, None, None]:
@@ -109,7 +113,7 @@ class ShuffledEpochs:
 
     def _epoch_at(self, step: int) -> tuple[int, EpochPartition, Shuffle]:
         """The step from which this job reads that epoch, and how. One that was begun is finished in its own order."""
-        first, spans, shuffle = step - step % self.steps_per_epoch, [(0, self.examples.source.rows)], Shuffle.current()
+        first, spans, shuffle = step - step % self.steps_per_epoch, [(0, self.examples.source.rows)], self._shuffle
         if self._loaded["step"] > first:
             first, spans, shuffle = self._loaded["step"], self._loaded["unread"], Shuffle(**self._loaded["shuffle"])
         return first, EpochPartition(spans, self.batch_size, self.ranks.size), shuffle

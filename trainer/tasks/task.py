@@ -45,6 +45,6 @@ class Task:
     counts: Callable[[Fitted], dict[str, np.ndarray]] = lambda fitted: fitted.features.counts
     """How often an epoch uses each table row, for the regulariser."""
     calibrate: Callable[[Fitted, Inference], float] = lambda *_: 0.0
-    """The objective's `shift` for the present weights."""
+    """Readies the present weights for inference, and returns the objective's `shift`."""
     towers: Towers | None = None
     """Only a retrieval model has them."""

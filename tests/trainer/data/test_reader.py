@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardrec.models.errors import UserError
-from shardrec.trainer.data import reader
+from shardrec.trainer.data import reader, shuffle
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.partition import EpochPartition
 from shardrec.trainer.data.prefetch import prefetch
@@ -54,7 +54,7 @@ def test_every_row_is_dealt_once_across_changes_of_rank_count(rows, batch, stint
 
 @pytest.mark.parametrize("group", [7, 64, 10_000])
 def test_a_shuffled_epoch_is_one_order_from_wherever_it_is_read(tmp_path, monkeypatch, group):
-    monkeypatch.setattr(reader, "WINDOW_ROWS", 200)
+    monkeypatch.setattr(shuffle, "WINDOW_ROWS", 200)
     source = numbered(tmp_path, [90, 100, 0, 110, 1200], group)
     whole = read(source, seed=(1, 0))
     assert sorted(whole) == read(source) == list(range(1500))
@@ -64,7 +64,7 @@ def test_a_shuffled_epoch_is_one_order_from_wherever_it_is_read(tmp_path, monkey
 
 @pytest.mark.parametrize("threads", [2, 16])
 def test_threads_change_neither_the_order_nor_which_error_comes_first(tmp_path, monkeypatch, threads):
-    monkeypatch.setattr(reader, "WINDOW_ROWS", 100)
+    monkeypatch.setattr(shuffle, "WINDOW_ROWS", 100)
     source, spans = numbered(tmp_path, [700, 800], 30), [(333, 1500), (5, 31)]
     alone = [read(source, spans, seed) for seed in (None, (1, 0))]
     source.threads = threads
@@ -81,7 +81,7 @@ def test_threads_change_neither_the_order_nor_which_error_comes_first(tmp_path, 
 
 
 def test_one_huge_sorted_row_group_is_still_mixed(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "WINDOW_ROWS", 400)
+    monkeypatch.setattr(shuffle, "WINDOW_ROWS", 400)
     source = numbered(tmp_path, [20_000], group=20_000)
     chunks = list(source.read([(0, 20_000)], (0, 0)))
     assert max(map(len, chunks)) <= 404

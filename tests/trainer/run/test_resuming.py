@@ -205,7 +205,7 @@ def stopped_twice(config):
     def interrupted(*arguments, **options):
         for result in infer(*arguments, **options):
             terminate_last_rank()
-            batches.append(result)
+            batches.append(len(result[0]) if arguments[0].check_stop.__name__ == "check_stop" else 0)
             yield result
 
     with (
@@ -214,7 +214,7 @@ def stopped_twice(config):
         pytest.raises(Preempted, match="at step 10"),
     ):
         train(config)
-    assert len(batches) < 10  # Of 50.
+    assert 0 < sum(map(bool, batches)) < 10  # Of hundreds, once batch norm has its statistics.
     files = sorted(path.name for path in latest(config.out).folder.children())
     train(config)
     assert sorted(path.name for path in latest(config.out).folder.children()) == files

@@ -4,11 +4,12 @@ import logging
 
 from shardrec.models.errors import UserError, nearest
 from shardrec.models.ranking.collaborative_catalog import PairOptions
+from shardrec.trainer.data.stream import Sampler
 from shardrec.trainer.run.fitted import Fitted, once
 from shardrec.trainer.sampling.dependence import Dependence, dependences
-from shardrec.trainer.sampling.negatives import ITEM, USER, Negatives
+from shardrec.trainer.sampling.negatives import ITEM, USER, Negatives, down_sampler
 from shardrec.trainer.sampling.reservoir import sample_size
-from shardrec.trainer.tasks.ranking.labels import pair_columns, training_rows
+from shardrec.trainer.tasks.ranking.labels import kept_share, pair_columns, training_rows
 
 log = logging.getLogger(__name__)
 
@@ -61,3 +62,11 @@ def _dependences(fitted: Fitted) -> dict[str, Dependence]:
     names = [name for name in given if not features.specs[name].of and features.column(name) != pair[ITEM]]
     size = sample_size(fitted.train.values_per_row(features.columns()))
     return dependences(features, names, training_rows(fitted), size, fitted.ranks) if names else {}
+
+
+def training_sampler(fitted: Fitted) -> Sampler | None:
+    """What draws or thins out each step's negatives."""
+    settings = fitted.config.negatives
+    if settings.draw:
+        return negatives(fitted).sampler(settings.draw)
+    return down_sampler(settings.keep, kept_share(fitted)) if settings.keep < 1 else None

@@ -13,6 +13,8 @@ from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.scans import own_rows
+from shardrec.trainer.data.shuffle import Strata
+from shardrec.trainer.data.strata import Labels, scan_labels
 from shardrec.trainer.data.weights import Weights, measure_weights
 from shardrec.trainer.features.fit import Target
 from shardrec.trainer.features.keys import hashed_ids
@@ -56,6 +58,19 @@ def only_positives(config: Config, data: Dataset, ranks: Ranks) -> bool:
         return True
     labels = ParquetSource(data, [label], lambda batch: Rows(Target(label, None, True).encode(batch), len(batch)))
     return all(ranks.gather(all((rows[LABEL] == 1).all() for rows in own_rows(labels, ranks))))
+
+
+@once
+def training_labels(fitted: Fitted) -> Labels:
+    target = target_of(fitted.config)
+    source = ParquetSource(
+        fitted.train, target.columns(), lambda batch: Rows(target.encode(batch), len(batch)), torch.get_num_threads()
+    )
+    return scan_labels(source, target.binary, fitted.ranks)
+
+
+def training_strata(fitted: Fitted) -> Strata:
+    return () if fitted.config.negatives.draw else training_labels(fitted).strata
 
 
 def pair_columns(fitted: Fitted) -> dict[str, str]:

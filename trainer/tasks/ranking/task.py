@@ -1,6 +1,7 @@
 """How a ranking model is fitted, and what it trains on."""
 
 import logging
+from functools import partial
 
 import numpy as np
 
@@ -11,19 +12,18 @@ from shardrec.trainer.data.datasets import Datasets
 from shardrec.trainer.data.stream import Examples
 from shardrec.trainer.run import pretrained, warm_start
 from shardrec.trainer.run.fitted import Fitted
-from shardrec.trainer.sampling.negatives import down_sampler
-from shardrec.trainer.tasks.ranking.drawn_negatives import negatives, require_clear_item_features
+from shardrec.trainer.tasks.ranking.calibration import calibrate
+from shardrec.trainer.tasks.ranking.drawn_negatives import negatives, require_clear_item_features, training_sampler
 from shardrec.trainer.tasks.ranking.evaluator import RankingEvaluator
 from shardrec.trainer.tasks.ranking.features import pruned, ranking_features
-from shardrec.trainer.tasks.ranking.intercept import fit_shift
 from shardrec.trainer.tasks.ranking.label_leaks import label_leaks
 from shardrec.trainer.tasks.ranking.labels import (
-    kept_share,
     only_positives,
     rate_after,
     row_weight,
     target_of,
     training_rows,
+    training_strata,
 )
 from shardrec.trainer.tasks.task import Task
 
@@ -63,12 +63,8 @@ def fit(config: Config, data: Datasets) -> Fitted:
 
 
 def examples(fitted: Fitted) -> Examples:
-    settings, sampler = fitted.config.negatives, None
-    if settings.draw:
-        sampler = negatives(fitted).sampler(settings.draw)
-    elif settings.keep < 1:
-        sampler = down_sampler(settings.keep, kept_share(fitted))
-    return Examples(training_rows(fitted), sampler, row_weight(fitted))
+    strata = partial(training_strata, fitted)
+    return Examples(training_rows(fitted), training_sampler(fitted), row_weight(fitted), strata=strata)
 
 
 def objective(fitted: Fitted) -> Objective:
@@ -83,4 +79,4 @@ def counts(fitted: Fitted) -> dict[str, np.ndarray]:
     return negatives(fitted).recount(fitted.features.counts, draw) if draw else fitted.features.counts
 
 
-TASK = Task(fit, examples, objective, RankingEvaluator, counts, calibrate=fit_shift)
+TASK = Task(fit, examples, objective, RankingEvaluator, counts, calibrate)

@@ -1,0 +1,110 @@
+"""Finds the parts of a data set that differ in their labels, such as a file for each surface or rows sorted by label.
+
+The label column is cut wherever its mean changes, and the cuts are grouped by their means. A shuffle that takes the
+same share of each group for every window gives all batches the data's own click rate, however the files were written.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardrec.models.inputs import LABEL, WEIGHT
+from shardrec.sharding.distributed.ranks import Ranks
+from shardrec.trainer.data.partition import Span
+from shardrec.trainer.data.reader import ParquetSource
+from shardrec.trainer.data.rows import cut
+from shardrec.trainer.data.scans import own_span
+from shardrec.trainer.data.shuffle import Strata
+
+MOST_STRATA = 16
+"""Each keeps a row group open."""
+_TOLERANCE = 0.03
+"""The spread of means that strata may still hold: in logits, or for a regression in standard deviations."""
+_BLOCK_ROWS = 1 << 20
+_HALVINGS = 4
+_CHANCE = 40
+"""Among a million places to cut, chance explains no more than so many times a label's variance."""
+_FEWEST = 16
+"""Labels that a cut must rest on. A rare click or an outlier at one end would pass any test of variance."""
+
+_SEGMENT = np.dtype([("start", np.int64), ("rows", np.int64), ("sum", np.float64), ("squares", np.float64)])
+
+
+@dataclass(frozen=True)
+class Labels:
+    mean: float
+    """Weighted."""
+    strata: Strata
+
+
+def scan_labels(source: ParquetSource, binary: bool, ranks: Ranks) -> Labels:
+    """The ranks share one pass over a source of labels and weights. The strata are the same for any rank count."""
+    sizes = [min(_BLOCK_ROWS, rows - start) for rows in source.sizes for start in range(0, rows, _BLOCK_ROWS)]
+    first, last = own_span(len(sizes), ranks)
+    start, stop = sum(sizes[:first]), sum(sizes[:last])
+    mine, totals = [], np.zeros(2)
+    for rows in cut(source.read([(start, stop)]), sizes[first:last]):
+        labels = rows[LABEL].astype(np.float64)
+        weights = rows[WEIGHT].astype(np.float64) if WEIGHT in rows.columns else np.ones(len(rows))
+        totals += [(weights * labels).sum(), weights.sum()]
+        mine += _segments(labels, start, binary, _HALVINGS)
+        start += len(rows)
+    segments = np.concatenate(ranks.gather(np.array(mine, _SEGMENT)))
+    total, weight = sum(ranks.gather(totals))
+    strata = _grouped(segments, binary)
+    return Labels(total / (weight or 1), [_spans(stratum) for stratum in strata] if len(strata) > 1 else ())
+
+
+def _segments(labels: np.ndarray, start: int, binary: bool, halvings: int) -> list[tuple]:
+    """Binary segmentation: cuts where the means on the two sides differ most, for as long as that matters."""
+    rows, variance = len(labels), labels.var()
+    if halvings and variance:
+        at, explained = _best_cut(np.arange(1.0, rows + 1), labels.cumsum())
+        offsets = labels - labels.mean()
+        many = abs(offsets[:at].sum()) >= _FEWEST * np.abs(offsets).max()
+        if many and explained / variance > max(_CHANCE, _tolerated(rows, variance, binary)):
+            sides = (labels[:at], start), (labels[at:], start + at)
+            return [segment for side in sides for segment in _segments(*side, binary, halvings - 1)]
+    return [(start, rows, labels.sum(), np.square(labels).sum())]
+
+
+def _grouped(segments: np.ndarray, binary: bool) -> list[np.ndarray]:
+    strata = [segments[np.argsort(segments["sum"] / segments["rows"], kind="stable")]]
+    tolerated = _tolerated(segments["rows"].sum(), _variance(segments), binary)
+    while len(strata) < MOST_STRATA and sum(excess := list(map(_excess, strata))) > tolerated:
+        worst = int(np.argmax(excess))
+        at, _ = _best_cut(strata[worst]["rows"].cumsum(dtype=np.float64), strata[worst]["sum"].cumsum())
+        strata[worst : worst + 1] = strata[worst][:at], strata[worst][at:]
+    return strata
+
+
+def _best_cut(rows: np.ndarray, sums: np.ndarray) -> tuple[int, float]:
+    """From running totals: how many items go before the cut that explains the largest sum of squares, and that sum."""
+    before = rows[:-1]
+    explained = np.square(sums[:-1] - before * (sums[-1] / rows[-1])) * rows[-1] / (before * (rows[-1] - before))
+    return int(explained.argmax()) + 1, float(explained.max())
+
+
+def _excess(segments: np.ndarray) -> float:
+    """Pearson's chi-square of the segments' means, less what chance could give."""
+    rows, sums, freedom = segments["rows"], segments["sum"], len(segments) - 1
+    if not freedom or (variance := _variance(segments)) <= 0:
+        return 0.0
+    chi_square = (rows * np.square(sums / rows - sums.sum() / rows.sum())).sum() / variance
+    return max(0.0, float(chi_square) - freedom - 4 * (2 * freedom) ** 0.5)
+
+
+def _tolerated(rows: int, variance: float, binary: bool) -> float:
+    """The chi-square of so many rows whose means spread by the tolerance."""
+    return rows * _TOLERANCE**2 * (variance if binary else 1)
+
+
+def _variance(segments: np.ndarray) -> float:
+    rows = segments["rows"].sum()
+    return float(segments["squares"].sum() / rows - (segments["sum"].sum() / rows) ** 2)
+
+
+def _spans(segments: np.ndarray) -> list[Span]:
+    """In the stored order, with neighbours joined."""
+    starts, stops = segments["start"], segments["start"] + segments["rows"]
+    return list(zip(np.setdiff1d(starts, stops).tolist(), np.setdiff1d(stops, starts).tolist()))
