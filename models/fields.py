@@ -9,6 +9,7 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import NUMBERS, IdFeature, Inputs, Lookup, Schema, Table, lengths_key, named, weights_key
 from shardrec.models.model import Model
 from shardrec.models.ops.jagged import pool
+from shardrec.models.options import FEW_FIELDS
 
 
 @dataclass
@@ -62,6 +63,7 @@ class FieldEncoder(nn.Module):
         # Single ids with ordinary tables of their own kind come first.
         listed = {f.table for f in schema.ids if f.pooling or f.group}
         fields.sort(key=lambda f: f.table in listed or f.width is not None)
+        scale *= min(1, FEW_FIELDS / max(1, len(fields) + sum(f.as_field for f in dense)))
         unpooled = {f.table for f in schema.ids if f.group or f.weighted or f.pooling == "max" or f in unread}
 
         def lookup(f: IdFeature) -> Lookup:

@@ -13,6 +13,8 @@ from shardrec.models.inputs import LABEL
 class Objective(ABC):
     scalar = False
     """Whether the model's output must be one number for each example."""
+    information = 1.0
+    """The curvature of an example's loss, before anything is learned."""
     shift = 0.0
     """A correction of the intercept, fitted after training. It is added to predictions, and the loss ignores it."""
 
@@ -41,6 +43,7 @@ class Binary(Objective):
     def __init__(self, base_rate: float = 0.5, kept_negatives: float = 1.0, shift: float = 0.0) -> None:
         self.shift = shift
         rate = min(max(base_rate, 1e-6), 1 - 1e-6)
+        self.information = rate * (1 - rate)
         self.offset = math.log(rate / (1 - rate))
         self.training_offset = self.offset - math.log(kept_negatives)
 

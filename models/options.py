@@ -1,11 +1,17 @@
 """The settings that models share. Nothing here imports torch, so a config is checked at once."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+
+_EXAMPLES_PER_RUN = 10_000_000
+_MOST_EPOCHS = 8
+FEW_FIELDS = 60
+"""With more, vectors start shorter and move more slowly, so that a sum over pairs of fields stays the same size."""
 
 T = TypeVar("T")
 Many = Annotated[list[T], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)]
@@ -45,10 +51,30 @@ class DataSize:
     examples: int
     ids: int
     """Table rows that the training data uses."""
+    fields: int = 1
+    lookups: float = 1.0
+    """Ids in an example, on average."""
+    information: float = 1.0
+    """What an example tells of its logit: p (1 - p) at a click rate of p, and 1 under squared error."""
+    passes: int | None = None
+    """The epochs to come, unless they are still to be chosen."""
 
     @property
     def examples_per_id(self) -> float:
         return self.examples / self.ids
+
+    @property
+    def clicks_per_id(self) -> float:
+        """Counting the rarer outcome, which is the one that teaches."""
+        return self.examples_per_id * self.information
+
+    def epochs(self, useful: float) -> int:
+        """As given, or else as many as are `useful`, where the data is small enough."""
+        return self.passes or min(max(2, round(useful)), _MOST_EPOCHS, math.ceil(_EXAMPLES_PER_RUN / self.examples))
+
+    def crowding(self, fields: int) -> float:
+        """How many times more fields there are than `fields`, and at least 1. Each adds its noise to one logit."""
+        return max(1, self.fields / fields)
 
 
 @dataclass(frozen=True)
@@ -78,8 +104,8 @@ class Options(Section):
             raise ValueError(f'"{unused[0]}" has no effect {reason}')
 
     def tuning(self, size: DataSize) -> Tuning:
-        # A Gaussian prior of fixed strength on each row counts for less as the examples grow.
-        return Tuning(regularisation=4 / size.examples)
+        # A Gaussian prior on each row counts for less as the examples grow. Many fields share one logit's variance.
+        return Tuning(table_lr=0.05 / size.crowding(FEW_FIELDS), regularisation=4 * size.crowding(10) / size.examples)
 
 
 class FieldOptions(Options):
@@ -88,16 +114,39 @@ class FieldOptions(Options):
 
 
 class MLPOptions(FieldOptions):
+    ends_in_mlp: ClassVar[bool] = True
+
     hidden: Many[PositiveInt] = [256, 128, 64]
     """Units in each hidden layer."""
     batch_norm: bool = True
     """Normalise each hidden layer over the batch."""
     dropout: Dropout = 0.0
     """Share of hidden units dropped in training."""
+    linear_start: Annotated[float, Field(ge=0, lt=1), Affects.MATHS] = 0.0
+    """Share of the units in each layer of the MLP that start out always active, and so linear. It needs batch norm. By
+    default it follows from the clicks for each id."""
+
+    @model_validator(mode="after")
+    def _linear_start_takes_effect(self) -> Self:
+        if self.linear_start and not (self.batch_norm and self.ends_in_mlp):
+            raise ValueError('"linear_start" has no effect without an MLP with batch norm')
+        return self
 
     def tuning(self, size: DataSize) -> Tuning:
+        """Under batch norm the scale of the vectors is free, so decay is no prior: it makes a row forget.
+
+        One pass needs little of it. In each further pass, a row must forget the labels that it is about to see again.
+        """
         if not self.batch_norm:
             return super().tuning(size)
-        # Under batch norm the scale of the vectors is free, and strong decay keeps them learning. The mean pull on an
-        # example grows with the number of ids, and ids that are seen only a few times cannot hold out against it.
-        return Tuning(table_lr=0.02, regularisation=min(0.05, 250 / size.ids) * min(1, size.examples_per_id / 10))
+        epochs, crowding = size.epochs(2.8 * math.sqrt(size.clicks_per_id)), size.crowding(FEW_FIELDS)
+        # Ids of a few examples cannot hold out against decay, and those of many clicks cannot learn them by heart.
+        at_risk = min(size.examples_per_id / 10, 1, 5 / size.clicks_per_id)
+        repeats = min(epochs, _MOST_EPOCHS)
+        linear = 0.85 / (1 + size.clicks_per_id * epochs / 30)  # Few clicks support little but an effect for each id.
+        return Tuning(
+            table_lr=0.01 * repeats ** (1 / 3) / crowding,
+            regularisation=400 * epochs * repeats ** (2 / 3) * at_risk * crowding / size.examples,
+            epochs=epochs,
+            options={"linear_start": round(linear, 2)} if self.ends_in_mlp else {},
+        )

@@ -231,7 +231,9 @@ def _require_held_out(config: Config, data: Datasets) -> None:
 
 
 def _size(fitted: Fitted) -> DataSize:
-    examples = training_examples(fitted)
-    ids = max(1, sum(int((counts > 0).sum()) for counts in fitted.features.counts.values()))
-    rows = examples.source.rows
-    return DataSize(rows, ids) if examples.tokens is None else SessionSize(rows, ids, examples.tokens)
+    examples, features = training_examples(fitted), fitted.features
+    rows, ids = examples.source.rows, max(1, sum(int((counts > 0).sum()) for counts in features.counts.values()))
+    if examples.tokens is not None:
+        return SessionSize(rows, ids, tokens=examples.tokens)
+    lookups = max(1.0, sum(float(counts.sum()) for counts in features.counts.values()) / rows)
+    return DataSize(rows, ids, len(features.specs), lookups, task_of(fitted.config).objective(fitted).information)

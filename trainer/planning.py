@@ -1,6 +1,7 @@
 """`shardrec plan`: where a config's tables would live on a described cluster."""
 
 import logging
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -105,4 +106,6 @@ def _without_data(config: Config) -> Fitted:
     counts = {name: np.ones(min(count, COUNT_SLOTS), np.float32) for name, count in rows.items()}
     statistics = {"rows": _LARGE_DATA.examples, "label_mean": 0.5, "label_deviation": 1.0}
     features = Features(config.features, spaces, numbers, counts, statistics)
-    return Fitted(resolve(config, config.features, _LARGE_DATA, "auc"), Datasets(Ranks()), features)
+    lookups = sum(feature.max_length or 1 for feature in config.features.values())
+    size = replace(_LARGE_DATA, fields=len(config.features), lookups=lookups)
+    return Fitted(resolve(config, config.features, size, "auc"), Datasets(Ranks()), features)

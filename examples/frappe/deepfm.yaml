@@ -19,6 +19,7 @@ model:
   width: 16
   hidden: [256, 128, 64]
   batch_norm: true
+  linear_start: 0
   dropout: 0
 tables:
   lr: 0.02

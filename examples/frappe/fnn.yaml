@@ -19,6 +19,7 @@ model:
   width: 16
   hidden: [256, 128, 64]
   batch_norm: true
+  linear_start: 0
   dropout: 0
   pretraining: {epochs: 2, lr: 0.002, table_lr: 0.1, regularisation: 0.00002}
 tables:

@@ -19,6 +19,7 @@ model:
   width: 32
   hidden: [128]
   batch_norm: true
+  linear_start: 0
   dropout: 0
 tables:
   lr: 0.02

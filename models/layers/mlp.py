@@ -12,6 +12,9 @@ from shardrec.models.ops.dropout import dropout
 from shardrec.models.ops.linear import linear
 from shardrec.models.options import MLPOptions
 
+_ALWAYS_ACTIVE = 3.0
+"""Standard deviations above an activation's bend."""
+
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
@@ -83,6 +86,17 @@ class MLP(nn.Module):
         super().__init__()
         self.tower = Tower(inputs, options, activation)
         self.head = nn.Linear(self.tower.size, 1)
+        if options.linear_start and options.hidden:
+            self._start_linear(options.linear_start)
+
+    @torch.no_grad()
+    def _start_linear(self, share: float) -> None:
+        """The output starts smaller by that share, and without the constant that the active units would add."""
+        norms = [layer for layer in self.tower.modules() if isinstance(layer, BatchNorm)]
+        for norm in norms:
+            norm.bias[: int(share * len(norm.bias))] = _ALWAYS_ACTIVE
+        self.head.weight *= 1 - share
+        self.head.bias -= self.head.weight @ norms[-1].bias
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.tower(x)).squeeze(1).to(x.dtype)

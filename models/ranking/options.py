@@ -8,6 +8,10 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, mode
 from shardrec.models.options import DataSize, Dropout, FieldOptions, Many, MLPOptions, Options, Tuning
 from shardrec.models.stages import Stage, StagedOptions
 
+_MOST_PAIR_WEIGHTS = 1 << 24
+_FULL_RANK_SIZE = 1024
+_LOW_RANK = 128
+
 Depth = Annotated[int, Field(ge=1, le=64)]
 Layers = Annotated[Many[PositiveInt], Field(min_length=1)]
 Operation = Literal["linear", "dnn", "fm", "bi_interaction", "attention"]
@@ -17,17 +21,25 @@ def _shallow_rate(size: DataSize) -> float:
     """Without layers above them to amplify them, the rows must travel far. Large steps leave noise, which only
     repeated visits remove: so the rate is high where ids are common and the data is small enough for several passes."""
     rate = min(0.25, 0.007 * size.examples_per_id) * min(1, (1_000_000 / size.examples) ** 0.5)
-    return round(max(0.03, rate), 2)
+    return max(0.03, rate)
+
+
+def _narrowed(tuning: Tuning, key: str, layers: list[int], inputs: int) -> Tuning:
+    """For layers of which the first has a weight for each pair of fields."""
+    most = max(4, _MOST_PAIR_WEIGHTS // inputs)
+    if not layers or layers[0] <= most:
+        return tuning
+    return replace(tuning, options={**tuning.options, key: [most, *layers[1:]]})
 
 
 class LROptions(Options):
     def tuning(self, size: DataSize) -> Tuning:
-        return replace(super().tuning(size), table_lr=max(0.05, _shallow_rate(size)))
+        return replace(super().tuning(size), table_lr=max(0.05, _shallow_rate(size)) / size.crowding(10) ** 0.5)
 
 
 class FMOptions(FieldOptions):
     def tuning(self, size: DataSize) -> Tuning:
-        return replace(super().tuning(size), table_lr=_shallow_rate(size))
+        return replace(super().tuning(size), table_lr=_shallow_rate(size) / size.crowding(20))
 
 
 class FFMOptions(FMOptions):
@@ -48,6 +60,10 @@ class ProductOptions(MLPOptions):
 class IPNNOptions(ProductOptions):
     rank_one: bool = False
     """Give each unit a weight for each field, whose products weight the pairs, and not a weight for each pair."""
+
+    def tuning(self, size: DataSize) -> Tuning:
+        usual = super().tuning(size)
+        return usual if self.rank_one else _narrowed(usual, "hidden", self.hidden, size.fields**2 // 2 + 1)
 
 
 class OPNNOptions(ProductOptions):
@@ -74,12 +90,19 @@ class DCNv2Options(DCNOptions):
     cross_layers: Depth = 2
     """Layers in the cross network."""
     rank: PositiveInt | None = None
-    """Rank of each cross layer's matrix. By default it is full."""
+    """Rank of each cross layer's matrix. By default it is full while the fields hold 1,024 values, and then 128."""
     structure: Literal["parallel", "stacked"] = "parallel"
     """`parallel` puts the MLP beside the cross network, and `stacked` on top of it."""
 
+    def tuning(self, size: DataSize) -> Tuning:
+        usual = super().tuning(size)
+        wide = size.fields * self.width > _FULL_RANK_SIZE
+        return replace(usual, options={**usual.options, "rank": _LOW_RANK}) if wide else usual
+
 
 class DeepCrossingOptions(MLPOptions):
+    ends_in_mlp = False
+
     hidden: Layers = [256, 128]
     """Inner units of each residual unit."""
 
@@ -87,6 +110,9 @@ class DeepCrossingOptions(MLPOptions):
 class XDeepFMOptions(MLPOptions):
     maps: Layers = [32, 32]
     """Feature maps in each layer of the compressed interaction network."""
+
+    def tuning(self, size: DataSize) -> Tuning:
+        return _narrowed(super().tuning(size), "maps", self.maps, size.fields**2)
 
 
 class AttentionOptions(MLPOptions):
@@ -107,7 +133,7 @@ class AutoIntOptions(AttentionOptions):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.hidden:
-            self.refuse(["batch_norm", "dropout"], "without hidden layers")
+            self.refuse(["batch_norm", "dropout", "linear_start"], "without hidden layers")
         return self
 
     def tuning(self, size: DataSize) -> Tuning:
@@ -117,6 +143,9 @@ class AutoIntOptions(AttentionOptions):
 class DLRMOptions(MLPOptions):
     bottom: Many[PositiveInt] = [64]
     """Units in the layers that take the numbers, before a last one of `width`."""
+
+    def tuning(self, size: DataSize) -> Tuning:
+        return _narrowed(super().tuning(size), "hidden", self.hidden, size.fields**2 // 2 + 1)
 
 
 class NONOptions(AttentionOptions):

@@ -15,7 +15,7 @@ MAX_TOP = 10_000
 
 @dataclass(frozen=True)
 class SessionSize(DataSize):
-    tokens: int
+    tokens: int = 0
     """Items in all the sessions."""
 
 
@@ -36,6 +36,8 @@ class RetrievalOptions(FieldOptions):
 
 
 class YouTubeOptions(RetrievalOptions, MLPOptions):
+    ends_in_mlp = False
+
     hidden: Many[PositiveInt] = [256]
     """Units in each hidden layer of the query tower."""
     dropout: Dropout = 0.3

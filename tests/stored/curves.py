@@ -29,7 +29,7 @@ USUAL = {
     "tables__lr": 0.05,
     "tables__regularisation": 0.001,
 }
-MLP = {"model__hidden": [8], "model__batch_norm": True, "model__dropout": 0}
+MLP = {"model__hidden": [8], "model__batch_norm": True, "model__dropout": 0, "model__linear_start": 0}
 FIELDS = {"user": "id", "item": "id", "price": {"type": "number", "buckets": 4}}
 HISTORY = {"user": "id", "item": "id", "seen": {"type": "history", "table": "item", "max_length": 3}}
 ZERO_COLLISION = {"user": {"type": "id", "encoding": "zero_collision", "rows": 8}, "item": "id"}

@@ -1,28 +1,44 @@
 """The rules for the settings that a config leaves to the data. Each model adds its own, in `Options.tuning`."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from shardrec.models.options import DataSize
 from shardrec.trainer.config.schema import Config
 
 _STEPS_PER_EPOCH = 100
-_EXAMPLES_PER_RUN = 10_000_000
-_MOST_EPOCHS = 8
+_USUAL_BATCH = 1 << 13
+_LARGEST_BATCH = 1 << 17
+_MANY_EXAMPLES = 1 << 24
+_MOST_LOOKUPS = 1 << 24
+"""In a batch larger than the usual one."""
 
 
 def choose_defaults(config: Config, size: DataSize) -> dict[str, Any]:
     """No default depends on the rank count or the hardware, so a config means the same run everywhere."""
+    size = replace(size, passes=config.train.epochs or (None if config.data.valid else 1))
     tuning = config.model.tuning(size)
-    batch = 2 ** min(13, max(8, round(math.log2(size.examples / _STEPS_PER_EPOCH))))
-    # Rare ids are soon learned by heart, so the rarer they are, the fewer passes pay.
-    useful = max(2, round(2 * math.sqrt(size.examples_per_id)))
-    epochs = min(_MOST_EPOCHS, useful, math.ceil(_EXAMPLES_PER_RUN / size.examples)) if config.data.valid else 1
+    batch = config.train.batch_size or tuning.batch_size or _batch_size(size)
+    # Adam's steps must be longer where they are fewer. Adagrad's follow the sum of the gradients, however it is cut.
+    longer = math.sqrt(min(max(batch, _USUAL_BATCH), _LARGEST_BATCH) / _USUAL_BATCH)
     return {
-        "train.batch_size": tuning.batch_size or batch,
-        "train.epochs": tuning.epochs or epochs,
-        "train.lr": tuning.lr,
-        "tables.lr": tuning.table_lr,
-        "tables.regularisation": float(f"{tuning.regularisation:.2g}"),
+        "train.batch_size": batch,
+        # Rare ids are soon learned by heart, so the rarer they are, the fewer passes pay.
+        "train.epochs": tuning.epochs or size.epochs(2 * math.sqrt(size.examples_per_id)),
+        "train.lr": _rounded(tuning.lr * longer),
+        "tables.lr": _rounded(tuning.table_lr),
+        "tables.regularisation": _rounded(tuning.regularisation),
         **{f"model.{key}": value for key, value in tuning.options.items()},
     }
+
+
+def _batch_size(size: DataSize) -> int:
+    """Small data needs enough steps. The batch that large data can use well grows as its square root."""
+    small = min(max(256, size.examples / _STEPS_PER_EPOCH), _USUAL_BATCH)
+    large = min(_USUAL_BATCH * math.sqrt(size.examples / _MANY_EXAMPLES), _LARGEST_BATCH, _MOST_LOOKUPS / size.lookups)
+    return 2 ** round(math.log2(max(small, large) if small == _USUAL_BATCH else small))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")

@@ -195,6 +195,7 @@ def test_after_sigterm_in_feature_fitting_the_next_job_starts_afresh(clicks, tmp
     assert_same_state(state(config.out), state(f"{config.out}-unbroken"))
 
 
+@mock.patch.dict(inference.INFERENCE_BATCH, cpu=10)
 def stopped_twice(config):
     """Only one rank hears the signal: first while it trains, and then during a validation."""
     train(override(config, {"out": f"{config.out}-unbroken"}))
@@ -209,7 +210,6 @@ def stopped_twice(config):
             yield result
 
     with (
-        mock.patch.dict(inference.INFERENCE_BATCH, cpu=10),
         mock.patch.object(inference.Inference, "results", interrupted),
         pytest.raises(Preempted, match="at step 10"),
     ):

@@ -64,6 +64,7 @@ def _dependences(fitted: Fitted) -> dict[str, Dependence]:
     return dependences(features, names, training_rows(fitted), size, fitted.ranks) if names else {}
 
 
+@once
 def training_sampler(fitted: Fitted) -> Sampler | None:
     """What draws or thins out each step's negatives."""
     settings = fitted.config.negatives
