@@ -43,6 +43,8 @@ class DataFile:
     """Columns that the path holds, as in `day=3/`."""
     texts: frozenset[str]
     """String columns that Arrow can read as dictionaries, which it cannot from the delta encodings."""
+    uncompressed: int
+    """Its bytes without compression, though still encoded."""
 
 
 class Dataset:
@@ -199,7 +201,7 @@ def _read_footer(location: Location, size: int) -> DataFile:
         for key, equals, value in (folder.partition("=") for folder in location.path.split("/")[:-1])
         if equals and key and unquote(key) not in names
     }
-    return DataFile(location, size, rows, schema, values, partition, texts)
+    return DataFile(location, size, rows, schema, values, partition, texts, sum(g.total_byte_size for g in groups))
 
 
 def _suits_a_dictionary(chunk: pq.ColumnChunkMetaData, rows: int) -> bool:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from shardrec.models.errors import UserError
 from shardrec.trainer.data.bad_value import BadValue
+from shardrec.trainer.data.fetching import REQUESTS, Fetched, Fetcher, fetcher
 from shardrec.trainer.data.files import DataFile, Dataset
 from shardrec.trainer.data.partition import Span
 from shardrec.trainer.data.prefetch import prefetch, workers
@@ -21,9 +22,13 @@ from shardrec.trainer.data.shuffle import Piece, Shuffle
 from shardrec.trainer.io.storage import Location
 
 _WHOLE_GROUP_BYTES = 32 << 20
+_DECODED_BYTES = 128 << 20
+"""A row group of up to this size in memory may be decoded ahead, one for each thread."""
+_FETCHED_BYTES = 64 << 20
+"""How far ahead a store is read, for each thread and four more. Each lane still gets its next row group."""
+_OPEN_BYTES = 1 << 30
+"""A row group on a store is fetched whole if one for each lane fits in this. Otherwise it is streamed."""
 _FOOTER_BYTES = 8 << 20
-_MOST_ENCODING_THREADS = 8
-"""Each NumPy call hands over Python's lock. On 16 cores, 16 threads encode a third less than 8. Decoding uses all."""
 _THREADS_FOR_A_WINDOW = 3
 """About how many it keeps busy, from decoding to shuffling. More threads get more windows at once."""
 
@@ -75,9 +80,9 @@ class ParquetSource:
 
     def read(self, spans: Sequence[Span], seed: Seed | None = None) -> Iterator[Rows]:
         """With several threads, later chunks are decoded, encoded and shuffled while earlier ones are."""
-        threads = min(self.threads, _MOST_ENCODING_THREADS)
-        with workers(threads) as pool, workers(self.threads) as decoders:
-            pools = _Pools(pool, decoders)
+        threads = self.threads
+        with workers(threads) as pool, workers(threads) as decoders, fetcher(self.columns) as fetching:
+            pools = _Pools(pool, decoders, fetching)
             coming = self._in_order(spans, pools) if seed is None else self._shuffled(spans, seed, pools)
             ahead = threads * (self.shuffle.lanes if seed is None else 1) // _THREADS_FOR_A_WINDOW
             for chunk in prefetch(coming, ahead) if ahead and threads > 1 else coming:
@@ -85,7 +90,7 @@ class ParquetSource:
 
     def _in_order(self, spans: Sequence[Span], pools: "_Pools") -> Iterator[Future[Rows]]:
         pieces = [Piece(group, 0, rows) for group, rows in enumerate(self.sizes)]
-        cursor = _Cursor(self, pieces, pools, self.threads // 2)
+        cursor = _Cursor(self, pieces, pools, self.threads // 2, 1)
         for start, stop in spans:
             yield from cursor.read(start, stop, stop)
 
@@ -94,7 +99,7 @@ class ParquetSource:
         shuffle = self.shuffle if windows > 1 else replace(self.shuffle, lanes=1, strata=())
         pieces, lanes = shuffle.cut(self.sizes, np.random.default_rng(seed).permutation(len(self.groups)).tolist())
         pool, ahead = pools.main, self.threads // max(self.shuffle.lanes, len(lanes))
-        cursors = [_Cursor(self, pieces, pools, ahead) for _ in lanes]
+        cursors = [_Cursor(self, pieces, pools, ahead, len(lanes)) for _ in lanes]
         # One permutation serves every window, since drawing it costs a fifth of decoding one.
         most_rows = self.rows // windows + max(self.shuffle.lanes, len(lanes))
         longest = np.random.default_rng([*seed, 1]).permutation(most_rows)
@@ -110,6 +115,9 @@ class ParquetSource:
 
         for start, stop in spans:
             ends = [end for _, end in stretches(bisect_right(range(windows), stop - 1, key=first_row) - 1)]
+            beginnings = stretches(bisect_right(range(windows), start, key=first_row) - 1)
+            for cursor, (beginning, _), end in zip(cursors, beginnings, ends):
+                cursor.fetch(beginning, end)  # Or each lane would begin only when the one before it had its rows.
             while start < stop:
                 window = bisect_right(range(windows), start, key=first_row) - 1
                 first, end = first_row(window), first_row(window + 1)
@@ -120,22 +128,27 @@ class ParquetSource:
                 yield pool.submit(mixed, list(chain(*read)), end - first, slice(start - first, stop - first))
                 start = end
 
-    def decode(self, file: DataFile, group: int) -> Iterator[pa.RecordBatch]:
+    def suits_decoding_ahead(self, file: DataFile, group: int) -> bool:
+        decoded = max(8 * self._values_per_row * file.groups[group], file.uncompressed * _share(file, group))
+        return _is_small(file, group) or decoded <= _DECODED_BYTES
+
+    def decode(self, file: DataFile, group: int, fetching: Future[Fetched] | None = None) -> Iterator[pa.RecordBatch]:
         stored = [name for name in self.columns if name not in file.partition]
         text = [name for name in stored if name in file.texts]
-        # A small row group is fetched at once. A large one is streamed, page by page.
-        whole = _is_small(file, group)
+        # A small row group is read at once. A large one is streamed, page by page.
+        whole = bool(fetching) or _is_small(file, group)
         try:
+            image, footer = fetching.result() if fetching else (None, self._footers.get(file.location))
             with pq.ParquetFile(
-                file.location.path,
-                filesystem=file.location.filesystem,
-                metadata=self._footers.get(file.location),
+                image or file.location.path,
+                filesystem=None if image else file.location.filesystem,
+                metadata=footer,
                 read_dictionary=text,
-                pre_buffer=whole and not file.location.local,
-                buffer_size=0 if whole else 1 << 18,
+                pre_buffer=whole and not image and not file.location.local,
+                buffer_size=0 if whole else 1 << (18 if file.location.local else 21),
                 page_checksum_verification=True,
             ) as parquet:
-                if len(file.groups) > 1 and file.location not in self._footers and self._footer_bytes < _FOOTER_BYTES:
+                if len(file.groups) > 1 and footer is None and self._footer_bytes < _FOOTER_BYTES:
                     self._footers[file.location] = parquet.metadata
                     self._footer_bytes += parquet.metadata.serialized_size
                 rows = max(1, self.window // max(self.shuffle.lanes, len(self.shuffle.strata)))
@@ -149,24 +162,30 @@ class ParquetSource:
             raise UserError(f"{file.location}: row group {group} cannot be read: {error}") from error
 
 
+def _share(file: DataFile, group: int) -> float:
+    return file.groups[group] / sum(file.groups)
+
+
 def _is_small(file: DataFile, group: int) -> bool:
-    return file.size * file.groups[group] / sum(file.groups) <= _WHOLE_GROUP_BYTES
+    return file.size * _share(file, group) <= _WHOLE_GROUP_BYTES
 
 
 class _Pools(NamedTuple):
     main: Executor
     decoders: Executor
     """Tasks of the main pool wait for these, so they must not queue behind them."""
+    fetcher: Fetcher
 
 
 class _Cursor:
     """Reads ranges of the pieces laid end to end, and keeps its place from one range to the next.
 
-    Of the small row groups that come next, so many as `ahead` are fetched and decoded meanwhile.
+    Of the row groups that come next, so many as `ahead` are decoded meanwhile, and more are fetched from a store.
+    The cursor is one of `lanes`, which share the memory for that.
     """
 
-    def __init__(self, source: ParquetSource, pieces: list[Piece], pools: _Pools, ahead: int) -> None:
-        self.source, self.pieces, self.pools, self.ahead = source, pieces, pools, ahead
+    def __init__(self, source: ParquetSource, pieces: list[Piece], pools: _Pools, ahead: int, lanes: int) -> None:
+        self.source, self.pieces, self.pools, self.ahead, self.lanes = source, pieces, pools, ahead, lanes
         self.starts = [0, *accumulate(piece.rows for piece in pieces)]
         self.open = -1
         self.batches: Iterator[pa.RecordBatch] = iter(())
@@ -174,6 +193,7 @@ class _Cursor:
         self.batch_start = 0
         """Counted from the start of the open row group."""
         self.coming: dict[int, Future[tuple[pa.RecordBatch, ...]]] = {}
+        self.fetching: dict[int, Future[Fetched]] = {}
 
     def read(self, start: int, stop: int, end: int) -> Iterator[Future[Rows]]:
         """Later ranges will go on from this one as far as `end`."""
@@ -182,6 +202,7 @@ class _Cursor:
             piece = self.pieces[number]
             (file, group), row = self.source.groups[piece.group], piece.first + start - self.starts[number]
             if piece.group != self.open or row < self.batch_start:
+                self.fetch(start, end)
                 self._open(number, end)
             while row >= self.batch_start + self.batch.num_rows:
                 self.batch_start += self.batch.num_rows
@@ -192,17 +213,42 @@ class _Cursor:
             yield self.pools.main.submit(self._encode, part, file, sum(file.groups[:group]) + row)
             start += part.num_rows
 
+    def fetch(self, start: int, end: int) -> None:
+        """Begins to fetch the row groups from `start` on, and lets go of the others."""
+        first, fetching = bisect_right(self.starts, start) - 1, {}
+        room = _FETCHED_BYTES * (self.source.threads + 4) / self.lanes
+        for place in range(first, min(first + 2 + REQUESTS // self.lanes, len(self.pieces))):
+            number = self.pieces[place].group
+            file, group = self.source.groups[number]
+            if max(start, self.starts[place]) >= end or (room < 0 and place > first + 1):
+                break
+            if file.location.local or number in fetching:
+                continue
+            size = file.size * _share(file, group)
+            half_wanted = 2 * (end - self.starts[place] + self.pieces[place].first) >= file.groups[group]
+            if _is_small(file, group) or (half_wanted and size * self.lanes <= _OPEN_BYTES):
+                fetching[number] = self.fetching.get(number) or self.pools.fetcher.begin(file.location, group)
+                room -= size
+        self.fetching = fetching
+
     def _open(self, number: int, end: int) -> None:
-        groups, decode, self.open = self.source.groups, self.source.decode, self.pieces[number].group
+        source, self.open = self.source, self.pieces[number].group
+
+        def decode(group: int) -> Iterator[pa.RecordBatch]:
+            return source.decode(*source.groups[group], self.fetching.get(group))
+
         following = range(number + 1, min(number + 1 + self.ahead, len(self.pieces)))
         later = dict.fromkeys(self.pieces[place].group for place in following if self.starts[place] < end)
         decoded = self.coming.get(self.open)
         self.coming = {
-            group: self.coming.get(group) or self.pools.decoders.submit(tuple, decode(*groups[group]))
+            group: self.coming.get(group) or self.pools.decoders.submit(tuple, decode(group))
             for group in later
-            if group != self.open and _is_small(*groups[group])
+            if group != self.open and source.suits_decoding_ahead(*source.groups[group])
         }
-        self.batches = iter(decoded.result()) if decoded else decode(*groups[self.open])
+        if decoded:
+            self.batches = iter(decoded.result())
+        else:  # With threads to spare, its next batches are decoded while the other lanes' are.
+            self.batches = prefetch(decode(self.open), 2) if self.ahead else decode(self.open)
         self.batch, self.batch_start = pa.record_batch({}), 0
 
     def _encode(self, part: pa.RecordBatch, file: DataFile, first_row: int) -> Rows:

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
+from shardrec.trainer.data.fetching import Fetched
 from shardrec.trainer.data.files import DataFile, Dataset
 from shardrec.trainer.data.reader import Encode, ParquetSource
 from shardrec.trainer.features import columns
@@ -30,6 +32,6 @@ class Positives(ParquetSource):
         self.data.files = [replace(file, groups=tuple(next(counts) for _ in file.groups)) for file in data.files]
         self.groups = [(file, index) for file in self.data.files for index, rows in enumerate(file.groups) if rows]
 
-    def decode(self, file: DataFile, group: int) -> Iterator[pa.RecordBatch]:
-        for batch in super().decode(file, group):
+    def decode(self, file: DataFile, group: int, fetching: Future[Fetched] | None = None) -> Iterator[pa.RecordBatch]:
+        for batch in super().decode(file, group, fetching):
             yield batch.filter(is_positive(self.label, batch))
