@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardrec.launch import api
+from shardrec.models.inputs import WEIGHT
 from shardrec.trainer.config.loading import load_config
 from shardrec.trainer.jobs.retrieve import retrieve
 from shardrec.trainer.loop import Hooks
@@ -113,7 +114,9 @@ def recorded(*config):
 
 
 def row_numbers(steps):
-    return [step.rows["page"].astype(np.int64) * LINES + step.rows["line"] for step in steps]
+    """Of the rows that each step trains on. One of zero weight only fills its step up."""
+    counted = [step.rows.take(np.flatnonzero(step.rows.columns.get(WEIGHT, np.ones(len(step.rows))))) for step in steps]
+    return [rows["page"].astype(np.int64) * LINES + rows["line"] for rows in counted]
 
 
 def digest(rows):

@@ -23,7 +23,7 @@ from shardrec.trainer.sampling.reservoir import COUNT, PRIORITY, Reservoir, prio
 USER = "@user"
 ITEM = "@item"
 _LEAST_FOR_ONE_SIZE = 512
-"""Rows on a rank. With fewer, the room for three standard deviations of positives would add much to the work."""
+"""Rows on a rank. With fewer, the room for three standard deviations would add much to the work."""
 _TRIES = 200
 _KEPT_ROWS = 1 << 20
 _KEPT_VALUES = 1 << 24
@@ -32,21 +32,18 @@ _LEAST_KEPT = 32
 
 
 def down_sampler(keep: float, share: float) -> Sampler:
-    """`share` of all rows is kept on average. Large steps all keep as many, so they can be compiled and replayed."""
+    """`share` of all rows is kept on average. Large steps are filled up to one size with rows of zero weight, so
+    that they can be compiled and replayed."""
 
     def size(rows: int) -> int:
-        deviation = math.sqrt(rows * max(0, (share - keep) * (1 - share)))  # From how many of them are positives.
-        return min(rows, math.ceil(rows * share + 3 * deviation))
+        return min(rows, math.ceil(rows * share + 3 * math.sqrt(rows * share * (1 - share))))
 
     def apply(rows: Rows, random: np.random.Generator) -> Rows:
-        if len(rows) >= _LEAST_FOR_ONE_SIZE:
-            chosen, weights = _exactly(size(len(rows)), rows[LABEL] > 0, keep, random)
-            rows = rows.take(chosen)
-            rows = rows.plus({WEIGHT: rows.columns.get(WEIGHT, 1) * weights})
-        elif len(chosen := np.flatnonzero((rows[LABEL] > 0) | (random.random(len(rows)) < keep))):
-            rows = rows.take(chosen)
-        else:
-            return rows.slice(0, 1).plus({WEIGHT: np.zeros(1, np.float32)})
+        kept = (rows[LABEL] > 0) | (random.random(len(rows)) < keep)
+        least = size(len(rows)) if len(rows) >= _LEAST_FOR_ONE_SIZE else 1
+        chosen = np.flatnonzero(kept | (np.cumsum(~kept) <= least - kept.sum()))
+        rows = rows.take(chosen)
+        rows = rows.plus({WEIGHT: rows.columns.get(WEIGHT, np.float32(1)) * kept[chosen]})
         labels = rows[LABEL]
         if not (labels % 1).any():
             return rows
@@ -55,21 +52,6 @@ def down_sampler(keep: float, share: float) -> Sampler:
         return rows.plus({LABEL: labels / left, WEIGHT: rows.columns.get(WEIGHT, 1) * left})
 
     return Sampler(apply, growth=None, usual_size=size)
-
-
-def _exactly(count: int, positive: np.ndarray, keep: float, random: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """So many rows, with weights under which a positive is expected to count for 1 and a negative for `keep`.
-
-    The negatives fill what the positives leave. Only where both would overflow `count` are positives left out.
-    """
-    positives, negatives = np.flatnonzero(positive), np.flatnonzero(~positive)
-    chance = min(1, count / (len(positives) + keep * len(negatives)))
-    expected = chance * len(positives)
-    taken = max(min(int(expected + random.random()), count), count - len(negatives))
-    parts = random.choice(positives, taken, replace=False), random.choice(negatives, count - taken, replace=False)
-    chosen = np.sort(np.concatenate(parts))
-    of_a_negative = keep * len(negatives) / (count - expected) if count > expected else 0
-    return chosen, np.where(positive[chosen], 1 / chance, of_a_negative).astype(np.float32)
 
 
 def identities(column: str, array: pa.Array) -> np.ndarray:

@@ -228,19 +228,15 @@ def test_thinning_keeps_every_positive_part_and_a_share_of_the_negative_parts():
     assert nothing[WEIGHT].tolist() == [0]
 
 
-@pytest.mark.parametrize("positives", [0, 3, 9, 19, 20])
-@pytest.mark.parametrize(("share", "count"), [(0.25, 5), (0.35, 11), (0.9, 20)])
-def test_one_size_gives_each_row_its_weight_on_average(share, count, positives, monkeypatch):
-    monkeypatch.setattr("shardrec.trainer.sampling.negatives._LEAST_FOR_ONE_SIZE", 20)
-    labels, random = np.float32(np.arange(20) < positives), np.random.default_rng(0)
-    rows, totals = Rows({LABEL: labels, WEIGHT: np.full(20, 2, "f"), "row": np.arange(20)}, 20), np.zeros(20)
-    for _ in range(500):
-        kept = down_sampler(0.25, share).apply(rows, random)
-        assert len(set(kept["row"])) == len(kept) == count
-        assert kept[LABEL].sum() == positives or positives + 0.25 * (20 - positives) > count
-        totals[kept["row"]] += kept[WEIGHT] / 500
-    found, expected = (totals[:positives].sum(), totals[positives:].sum()), (2 * positives, (20 - positives) / 2)
-    assert found == pytest.approx(expected, rel=0.05, abs=0.3)
+def test_filling_a_step_up_to_one_size_changes_no_weight():
+    labels, sizes = np.float32(np.arange(1000) % 10 == 0), set()
+    rows = Rows({LABEL: labels, WEIGHT: np.full(1000, 2, "f"), "row": np.arange(1000)}, 1000)
+    for seed in range(20):
+        kept = down_sampler(0.25, 0.325).apply(rows, np.random.default_rng(seed))
+        drawn = (labels > 0) | (np.random.default_rng(seed).random(1000) < 0.25)
+        assert np.array_equal(np.bincount(kept["row"], kept[WEIGHT], 1000), 2 * drawn)
+        sizes.add(len(set(kept["row"])))
+    assert sizes == {370}
 
 
 def test_large_steps_keep_one_size_and_are_compiled(tmp_path, monkeypatch):
@@ -248,4 +244,4 @@ def test_large_steps_keep_one_size_and_are_compiled(tmp_path, monkeypatch):
     data, sizes = write(tmp_path / "train.parquet", {"ad": np.arange(10_000) % 20, "label": labels}), []
     monkeypatch.setattr(torch, "compile", lambda losses: lambda *given: sizes.append(len(given[2])) or losses(*given))
     trained(data, tmp_path / "run", model="lr", negatives={"keep": 0.1}, train={"batch_size": 1000, "compile": True})
-    assert sizes == sizes[:1] * 10 and 145 < sizes[0] < 175
+    assert sizes == sizes[:1] * 10 and 170 < sizes[0] < 190
