@@ -30,6 +30,10 @@ class Batch:
     def examples(self) -> int:
         return self.lengths.shape[1]
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.ids, self.lengths, *self.dense.values()]
+
     def to(self, device: torch.device) -> "Batch":
         dense = {name: tensor.to(device, non_blocking=True) for name, tensor in self.dense.items()}
         ids, lengths = self.ids.to(device, non_blocking=True), self.lengths.to(device, non_blocking=True)

@@ -60,7 +60,7 @@ class Overflow:
 def describe(rank: int | None, values: int, layouts: Sequence[Layout]) -> str:
     first, *others = layouts
     tables = f'the {first.placement} table "{first.table.name}"' + (f" and {len(others)} more" if others else "")
-    who = "each rank" if rank is None else f"rank {rank}"
+    who = "a rank" if rank is None else f"rank {rank}"
     return f"{who} would exchange {values:,} values in one step for {tables}, and the limit is {LIMIT:,}"
 
 

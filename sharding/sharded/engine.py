@@ -46,14 +46,13 @@ class ShardedEngine(Engine):
 
         dense = DenseHalf(network).to(ranks.device)
         dense.step = self.dense_step
-        self._runner: Direct | Pipeline
+        self.runner: Direct | Pipeline
         if self.plan.layouts[0].route == "local":
-            self._runner = Direct(self.module.separate, dense, self.dense_optimizer)
+            self.runner = Direct(self.module.separate, dense, self.dense_optimizer)
         else:
-            self._runner = Pipeline(list(self._routes(dense.keys)), dense, self.dense_optimizer)
+            self.runner = Pipeline(list(self._routes(dense.keys)), dense, self.dense_optimizer)
 
     def train(self, batches: Iterator[Batch]) -> Iterator[Result]:
-        self.set_steps_taken(self.steps)  # The kernels have counted every forward pass, those of validation too.
         for result in self._run(batches, training=True):
             self.steps += 1
             self.decay_bags()
@@ -85,9 +84,15 @@ class ShardedEngine(Engine):
             kernel.iter_cpu.fill_(steps)  # The copy that Adam reads follows the other only while it is zero.
 
     def _run(self, batches: Iterator[Batch], training: bool) -> Iterator[Result]:
+        batches = guarded(batches, self.plan, self.network.model.lookups)
+        if isinstance(self.runner, Pipeline):
+            self.parallel.eval()
+            batches = self.runner.try_streams(batches)
+        if training:
+            self.set_steps_taken(self.steps)  # The kernels have counted every forward pass, those of validation too.
         self.parallel.train(training)
         self.network.train(training)
-        return self._runner.run(guarded(batches, self.plan, self.network.model.lookups), training)
+        return self.runner.run(batches, training)
 
     def _routes(self, keys: list[str]) -> Iterator[Route]:
         tables, separate = self.module, self.module.separate

@@ -10,10 +10,10 @@ A route is a generator for each step, which yields wherever it would otherwise w
 6. update, in training: the fused kernel takes the gradients that have come, while that all-reduce runs.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from itertools import chain, islice
 
 import torch
 import torch.distributed as dist
@@ -25,49 +25,57 @@ from shardrec.sharding.batch import Batch
 from shardrec.sharding.collections import DenseHalf
 from shardrec.sharding.engine import DenseOptimizer
 from shardrec.sharding.profiling import labelled
+from shardrec.sharding.sharded.streams import OneStream, TwoStreams
+
+_TRIAL_STEPS = 3
+
+Splits = tuple[list[int], list[int], int]
+"""The ids that go to each rank, those that come from each, and the most that any rank sends to any other."""
+
+log = logging.getLogger(__name__)
 
 
 class Step:
-    """What the routes of one step share."""
+    """What the routes of one step share. Whatever their first two stages make for later ones, they must `hand_over`."""
 
-    def __init__(self, batch: Batch, main: torch.cuda.Stream | None) -> None:
-        self.batch, self._main = batch, main
+    def __init__(self, batch: Batch, streams: OneStream) -> None:
+        self.batch, self.hand_over = batch, streams.hand_over
         self.stages: list[Iterator[None]] = []
         self.bags: list[KeyedTensor] = []
         self.rows: dict[str, Tensor] = {}
         self._counts: list[Tensor] = []
-        self.hand_over(batch.ids, batch.lengths, *batch.dense.values())
+        self.hand_over(*batch.tensors)
 
-    def hand_over(self, *made: Any) -> None:
-        """The first two stages have a CUDA stream of their own. What they make for later ones must be named here."""
-        if self._main:
-            for tensors in made:
-                tensors.record_stream(self._main)
-
-    def announce(self, counts: Tensor) -> Callable[[], tuple[list[int], list[int]]]:
-        """`counts` are the ids that go to each rank. From stage 2, the result gives them, and those that come."""
+    def announce(self, counts: Tensor) -> Callable[[], Splits]:
+        """`counts` are the ids that go to each rank. The result may be called from stage 2."""
         place = len(self._counts)
         self._counts.append(counts)
-        return lambda: (self._splits[place][: len(counts)], self._splits[place][len(counts) :])
+        return lambda: self._splits[place]
 
     def send_counts(self) -> None:
-        """One message serves all routes."""
+        """One message serves all routes. Each count travels with the largest of its kind."""
         if self._counts:
-            going = torch.stack(self._counts, dim=1)
+            counts = torch.stack(self._counts, dim=1)
+            going = torch.cat([counts, counts.amax(dim=0).expand_as(counts)], dim=1)
             coming = torch.empty_like(going)
-            self._message = going, coming, dist.all_to_all_single(coming, going, async_op=True)
+            self._message = counts, coming, dist.all_to_all_single(coming, going, async_op=True)
 
     def advance(self, label: str) -> None:
         with labelled(label):
             for stage in self.stages:
                 next(stage, None)
 
+    def release(self) -> None:
+        """Frees the rows before the next step's are looked up."""
+        self.stages, self.bags, self.rows = [], [], {}
+
     @cached_property
-    def _splits(self) -> list[list[int]]:
-        """The one wait for the device, and for no more of its work than was queued before the request."""
-        going, coming, message = self._message
+    def _splits(self) -> list[Splits]:
+        """The one wait for the device. With two streams, it is for no more than was queued before the request."""
+        counts, coming, message = self._message
         message.wait()
-        return torch.cat([going, coming]).T.tolist()
+        mine, theirs, largest = torch.cat([counts, coming], dim=1).T.reshape(3, len(self._counts), -1).tolist()
+        return list(zip(mine, theirs, map(max, largest)))
 
 
 Route = Callable[[Step], Iterator[None]]
@@ -75,35 +83,52 @@ Route = Callable[[Step], Iterator[None]]
 
 class Pipeline:
     def __init__(self, routes: Sequence[Route], dense: DenseHalf, optimizer: DenseOptimizer) -> None:
-        self.routes, self.dense, self.optimizer, self.device = routes, dense, optimizer, optimizer.ranks.device
-        on_gpu = self.device.type == "cuda"
-        self._main = torch.cuda.current_stream(self.device) if on_gpu else None
-        self._side = torch.cuda.Stream(self.device, priority=-1) if on_gpu else None
+        self.routes, self.dense, self.optimizer, self.ranks = routes, dense, optimizer, optimizer.ranks
+        self.streams = OneStream()
+        self.untried: OneStream | None = TwoStreams(self.ranks.device) if self.ranks.device.type == "cuda" else None
+
+    def try_streams(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Takes up the untried streams if they give every rank what one stream does. Returns the same batches.
+
+        The tables must be in evaluation mode. A pass that is too short for the trial leaves it to a later one.
+        """
+        first = list(islice(batches, _TRIAL_STEPS if self.untried else 0))
+        if self.untried and len(first) == _TRIAL_STEPS:
+            pairs = zip(self._trial(first, self.streams), self._trial(first, self.untried), strict=True)
+            same = all(torch.allclose(one, other, rtol=0, atol=0, equal_nan=True) for one, other in pairs)
+            if all(self.ranks.gather(same)):
+                self.streams = self.untried
+            elif self.ranks.leader:
+                log.warning("A second CUDA stream gave other rows than one alone, so steps use one, which is slower.")
+            self.untried = None
+        return chain(first, batches)
 
     def run(self, batches: Iterator[Batch], training: bool) -> Iterator[Result]:
-        """It reads one batch ahead."""
-        if self._side and self._main:
-            self._side.wait_stream(self._main)  # The routes' own tensors were made there.
-        coming = self._request(next(batches, None))
-        while step := coming:
-            with self._aside():
-                step.advance("[ids]")
-            if self._side and self._main:
-                self._main.wait_stream(self._side)
-            with torch.set_grad_enabled(training):
-                step.advance("[lookup]")
-            coming = self._request(next(batches, None))
+        for step in self._looked_up(batches, self.streams, training):
             # Handing the backward pass to the GPU's own thread costs more than the little that it has to launch.
             with torch.set_grad_enabled(training), torch.autograd.set_multithreading_enabled(False):
                 result = self._finish(step, training)
-            step.stages.clear()  # Each refers to the step, and that cycle would keep the rows until a collection.
+            step.release()
             yield result
 
-    def _request(self, batch: Batch | None) -> Step | None:
+    def _looked_up(self, batches: Iterator[Batch], streams: OneStream, training: bool) -> Iterator[Step]:
+        """Each step after its third stage, with the next one's request made."""
+        streams.begin()
+        coming = self._request(next(batches, None), streams)
+        while step := coming:
+            with streams.aside():
+                step.advance("[ids]")
+            streams.join()
+            with torch.set_grad_enabled(training):
+                step.advance("[lookup]")
+            coming = self._request(next(batches, None), streams)
+            yield step
+
+    def _request(self, batch: Batch | None, streams: OneStream) -> Step | None:
         if batch is None:
             return None
-        with self._aside():
-            step = Step(batch.to(self.device), self._main)
+        with streams.aside():
+            step = Step(batch.to(self.ranks.device), streams)
             step.stages = [route(step) for route in self.routes]
             step.advance("[ids]")
             step.send_counts()
@@ -123,5 +148,14 @@ class Pipeline:
             self.optimizer.step()
         return result
 
-    def _aside(self) -> AbstractContextManager:
-        return torch.cuda.stream(self._side) if self._side else nullcontext()
+    @torch.no_grad()
+    def _trial(self, batches: list[Batch], streams: OneStream) -> list[Tensor]:
+        """What the dense module would be given, with each row as its sum. The stall lets a race show."""
+        given = []
+        for step in self._looked_up(iter(batches), streams, training=False):
+            streams.stall()
+            step.advance("[rows]")
+            given += [rows.sum(dim=1) for rows in (*(bags.values() for bags in step.bags), *step.rows.values())]
+            given += [tensor.clone() for tensor in step.batch.tensors]
+            step.release()
+        return given

@@ -15,14 +15,13 @@ from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.planner import exchanges
 from shardrec.sharding.planner.job import Job
 from shardrec.sharding.sharded.blocks import AddressMap, Blocks
-from shardrec.sharding.sharded.pipeline import Step
+from shardrec.sharding.sharded.pipeline import Splits, Step
 from shardrec.sharding.sharded.selection import Selection
 
 _SENT_AS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-Request = tuple[Tensor, Tensor, Callable[[], tuple[list[int], list[int]]]]
-"""The addresses to ask for, rank after rank; the place of each id's among them; and how many go to and come from
-each rank."""
+Request = tuple[Tensor, Tensor, Callable[[], Splits]]
+"""The addresses to ask for, rank after rank; the place of each id's among them; and their splits."""
 
 
 class BlockRoute:
@@ -106,8 +105,8 @@ class Fetch(BlockRoute):
         addresses, places, splits = self.request(step)
         step.hand_over(addresses, places)
         yield
-        mine, theirs = splits()
-        self._check(max(sum(mine), sum(theirs)))
+        mine, theirs, most = splits()
+        self._check(most)
         asking = _AllToAll(addresses[: sum(mine)], mine, theirs)
         step.hand_over(asking.received)
         yield
@@ -129,9 +128,10 @@ class Fetch(BlockRoute):
             values = values.clamp(-(most := torch.finfo(self.sent_as).max), most)
         return values.to(self.sent_as)
 
-    def _check(self, rows: int) -> None:
-        if (values := rows * self.blocks.width) > exchanges.LIMIT and self.ranks.size > 1:
-            overflow = exchanges.describe(self.ranks.rank, values, self.blocks.layouts)
+    def _check(self, most: int) -> None:
+        """Each pair of ranks keeps within an equal share of the limit. All know `most`, and so stop together."""
+        if (values := most * self.ranks.size * self.blocks.width) > exchanges.LIMIT and self.ranks.size > 1:
+            overflow = exchanges.describe(None, values, self.blocks.layouts)
             raise UserError(f"with batches like this one, {overflow}. {exchanges.ADVICE}")
 
 
@@ -177,7 +177,7 @@ class SingleIds(Fetch):
             addresses = torch.cat([addresses, addresses[:, :1].expand(-1, gap)], dim=1)
         mine = [lookups * batch.stride for lookups in self._lookups]
         theirs = [mine[self.ranks.rank]] * self.ranks.size
-        return addresses.flatten(), self._places[:, : batch.examples].flatten(), lambda: (mine, theirs)
+        return addresses.flatten(), self._places[:, : batch.examples].flatten(), lambda: (mine, theirs, max(mine))
 
     def _take(self, rows: Tensor, places: Tensor) -> Tensor:
         """No place repeats."""

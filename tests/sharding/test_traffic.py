@@ -8,8 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shardrec.models.errors import UserError
 from shardrec.models.inputs import IdFeature
 from shardrec.sharding.distributed.ranks import join
+from shardrec.sharding.planner import exchanges
 from tests.sharding.zipf import EXAMPLES, LISTS, SINGLE, engine_and_batches
 from tests.support.ranks import run_ranks
 
@@ -124,3 +126,19 @@ def with_an_id_past_the_end(placement):
 def test_an_id_past_the_end_never_reads_the_next_table_in_its_block(placement):
     with pytest.raises(RuntimeError, match=r"(?i)(bounds|out of range|idx >= num_rows|idx < num_rows)"):
         run_ranks(2, with_an_id_past_the_end, placement)
+
+
+def refusal_of_a_lopsided_step():
+    """Only the last rank has many distinct ids, and only one rank serves them."""
+    engine, batches = engine_and_batches(LISTS[:2], {"placement": {"*": "table_wise"}}, join(), steps=1)
+    if engine.ranks.rank < 2:
+        batches[0].ids.zero_()
+    exchanges.LIMIT = 10_000
+    with pytest.raises(UserError) as refusal:
+        list(engine.train(iter(batches)))
+    return str(refusal.value)
+
+
+def test_every_rank_refuses_a_step_that_would_overflow_on_one():
+    (message,) = set(run_ranks(3, refusal_of_a_lopsided_step, timeout=60))
+    assert 'the table_wise table "item", and the limit is 10,000' in message
