@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 _EXAMPLES_PER_RUN = 10_000_000
 _MOST_EPOCHS = 8
 FEW_FIELDS = 60
-"""With more, vectors start shorter and move more slowly, so that a sum over pairs of fields stays the same size."""
+"""With more, vectors start shorter and move more slowly, so that sums over the fields stay the same size."""
 
 T = TypeVar("T")
 Many = Annotated[list[T], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)]
@@ -139,14 +139,14 @@ class MLPOptions(FieldOptions):
         """
         if not self.batch_norm:
             return super().tuning(size)
-        epochs, crowding = size.epochs(2.8 * math.sqrt(size.clicks_per_id)), size.crowding(FEW_FIELDS)
+        epochs, crowding = size.epochs(2.8 * math.sqrt(size.clicks_per_id)), math.sqrt(size.crowding(FEW_FIELDS))
         # Ids of a few examples cannot hold out against decay, and those of many clicks cannot learn them by heart.
         at_risk = min(size.examples_per_id / 10, 1, 5 / size.clicks_per_id)
         repeats = min(epochs, _MOST_EPOCHS)
         linear = 0.85 / (1 + size.clicks_per_id * epochs / 30)  # Few clicks support little but an effect for each id.
         return Tuning(
             table_lr=0.01 * repeats ** (1 / 3) / crowding,
-            regularisation=400 * epochs * repeats ** (2 / 3) * at_risk * crowding / size.examples,
+            regularisation=250 * epochs * repeats * at_risk * crowding / size.examples,
             epochs=epochs,
             options={"linear_start": round(linear, 2)} if self.ends_in_mlp else {},
         )

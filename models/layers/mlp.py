@@ -91,11 +91,11 @@ class MLP(nn.Module):
 
     @torch.no_grad()
     def _start_linear(self, share: float) -> None:
-        """The output starts smaller by that share, and without the constant that the active units would add."""
+        """The output starts smaller, and without the constant that the active units would add."""
         norms = [layer for layer in self.tower.modules() if isinstance(layer, BatchNorm)]
         for norm in norms:
             norm.bias[: int(share * len(norm.bias))] = _ALWAYS_ACTIVE
-        self.head.weight *= 1 - share
+        self.head.weight *= 1 - share / 2
         self.head.bias -= self.head.weight @ norms[-1].bias
 
     def forward(self, x: Tensor) -> Tensor:

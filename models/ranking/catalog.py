@@ -15,7 +15,7 @@ MODELS = {
     "ipnn": ModelSpec(f"{_HERE}.pnn:IPNN", "Qu et al., 2016", options.IPNNOptions),
     "opnn": ModelSpec(f"{_HERE}.pnn:OPNN", "Qu et al., 2016", options.OPNNOptions),
     "wide_deep": ModelSpec(f"{_HERE}.wide_deep:WideDeep", "Cheng et al., 2016", MLPOptions),
-    "deepfm": ModelSpec(f"{_HERE}.deepfm:DeepFM", "Guo et al., 2017", MLPOptions),
+    "deepfm": ModelSpec(f"{_HERE}.deepfm:DeepFM", "Guo et al., 2017", options.DeepFMOptions),
     "nfm": ModelSpec(f"{_HERE}.nfm:NFM", "He and Chua, 2017", options.NFMOptions),
     "afm": ModelSpec(f"{_HERE}.afm:AFM", "Xiao et al., 2017", options.AFMOptions),
     "dcn": ModelSpec(f"{_HERE}.dcn:DCN", "Wang et al., 2017", options.DCNOptions),

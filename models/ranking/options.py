@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from shardrec.models.options import DataSize, Dropout, FieldOptions, Many, MLPOptions, Options, Tuning
+from shardrec.models.options import FEW_FIELDS, DataSize, Dropout, FieldOptions, Many, MLPOptions, Options, Tuning
 from shardrec.models.stages import Stage, StagedOptions
 
 _MOST_PAIR_WEIGHTS = 1 << 24
@@ -45,6 +45,15 @@ class FMOptions(FieldOptions):
 class FFMOptions(FMOptions):
     width: Annotated[int, Field(ge=1, le=1023)] = 4
     """Length of an id's vector for each field."""
+
+
+class DeepFMOptions(MLPOptions):
+    fm_scale: PositiveFloat = 1.0
+    """Multiplies the factorization machine's sums over the fields. By default it falls with their number beyond 60."""
+
+    def tuning(self, size: DataSize) -> Tuning:
+        usual = super().tuning(size)
+        return replace(usual, options={**usual.options, "fm_scale": round(1 / size.crowding(FEW_FIELDS), 3)})
 
 
 class FNNOptions(MLPOptions, StagedOptions):
