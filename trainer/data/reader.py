@@ -18,7 +18,7 @@ from shardrec.trainer.data.files import DataFile, Dataset
 from shardrec.trainer.data.partition import Span
 from shardrec.trainer.data.prefetch import prefetch, workers
 from shardrec.trainer.data.rows import Rows
-from shardrec.trainer.data.shuffle import Piece, Shuffle
+from shardrec.trainer.data.shuffle import LANES, Piece, Shuffle
 from shardrec.trainer.io.storage import Location
 
 _WHOLE_GROUP_BYTES = 32 << 20
@@ -57,7 +57,7 @@ class ParquetSource:
         data.require(self.columns)
         self.data, self.encode, self.threads = data, encode, threads
         self.rows = data.rows
-        self.shuffle = Shuffle.current()
+        self.shuffle = Shuffle.current(len(self.columns))
         self.made_values = 0
         """Values that `encode` makes for each row from none of its columns, such as the leaves of trees."""
         self._values_per_row = data.values_per_row(self.columns)
@@ -84,7 +84,7 @@ class ParquetSource:
         with workers(threads) as pool, workers(threads) as decoders, fetcher(self.columns) as fetching:
             pools = _Pools(pool, decoders, fetching)
             coming = self._in_order(spans, pools) if seed is None else self._shuffled(spans, seed, pools)
-            ahead = threads * (self.shuffle.lanes if seed is None else 1) // _THREADS_FOR_A_WINDOW
+            ahead = threads * (LANES if seed is None else 1) // _THREADS_FOR_A_WINDOW
             for chunk in prefetch(coming, ahead) if ahead and threads > 1 else coming:
                 yield chunk.result()
 
@@ -104,7 +104,7 @@ class ParquetSource:
         most_rows = self.rows // windows + max(self.shuffle.lanes, len(lanes))
         longest = np.random.default_rng([*seed, 1]).permutation(most_rows)
 
-        def stretches(window: int) -> list[Span]:
+        def shares(window: int) -> list[Span]:
             return [(a + (b - a) * window // windows, a + (b - a) * (window + 1) // windows) for a, b in lanes]
 
         def first_row(window: int) -> int:
@@ -114,16 +114,14 @@ class ParquetSource:
             return Rows.concat([part.result() for part in parts], longest[longest < rows][wanted])
 
         for start, stop in spans:
-            ends = [end for _, end in stretches(bisect_right(range(windows), stop - 1, key=first_row) - 1)]
-            beginnings = stretches(bisect_right(range(windows), start, key=first_row) - 1)
+            ends = [end for _, end in shares(bisect_right(range(windows), stop - 1, key=first_row) - 1)]
+            beginnings = shares(bisect_right(range(windows), start, key=first_row) - 1)
             for cursor, (beginning, _), end in zip(cursors, beginnings, ends):
                 cursor.fetch(beginning, end)  # Or each lane would begin only when the one before it had its rows.
             while start < stop:
                 window = bisect_right(range(windows), start, key=first_row) - 1
                 first, end = first_row(window), first_row(window + 1)
-                read = pool.map(
-                    lambda cursor, span, end: list(cursor.read(*span, end)), cursors, stretches(window), ends
-                )
+                read = pool.map(lambda cursor, span, end: list(cursor.read(*span, end)), cursors, shares(window), ends)
                 # The pool starts its tasks in order, so these parts are under way before anything waits for them.
                 yield pool.submit(mixed, list(chain(*read)), end - first, slice(start - first, stop - first))
                 start = end
@@ -151,7 +149,7 @@ class ParquetSource:
                 if len(file.groups) > 1 and footer is None and self._footer_bytes < _FOOTER_BYTES:
                     self._footers[file.location] = parquet.metadata
                     self._footer_bytes += parquet.metadata.serialized_size
-                rows = max(1, self.window // max(self.shuffle.lanes, len(self.shuffle.strata)))
+                rows = max(1, self.window // max(LANES, len(self.shuffle.strata)))
                 for batch in parquet.iter_batches(rows, [group], stored, use_threads=self.threads > 1):
                     for name in self.columns:
                         if name in file.partition:

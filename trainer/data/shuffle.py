@@ -16,6 +16,8 @@ from shardrec.trainer.data.partition import Span
 LANES = 4
 WINDOW_ROWS = 1 << 18
 WINDOW_VALUES = 1 << 24
+_OPEN_COLUMNS = 1024
+"""In all lanes. Each holds a page and a dictionary."""
 
 Strata = Sequence[Sequence[Span]]
 """Sets of spans of the stored order, each ascending, which hold every row once."""
@@ -40,8 +42,8 @@ class Shuffle:
     """Empty where all the rows are alike."""
 
     @classmethod
-    def current(cls, strata: Strata = ()) -> "Shuffle":
-        return cls(LANES, WINDOW_ROWS, WINDOW_VALUES, strata)
+    def current(cls, columns: int, strata: Strata = ()) -> "Shuffle":
+        return cls(max(1, min(LANES, _OPEN_COLUMNS // max(1, columns))), WINDOW_ROWS, WINDOW_VALUES, strata)
 
     def cut(self, sizes: Sequence[int], order: Sequence[int]) -> tuple[list[Piece], list[Span]]:
         """Row groups of those `sizes`, in that `order`, as pieces laid end to end, and each lane's span of them."""

@@ -90,7 +90,8 @@ class ShuffledEpochs:
 
     def __post_init__(self) -> None:
         self.steps_per_epoch = -(-self.examples.source.rows // self.batch_size)
-        self._shuffle = Shuffle.current(self.examples.strata())
+        columns = self.examples.source.columns if isinstance(self.examples.source, ParquetSource) else ()
+        self._shuffle = Shuffle.current(len(columns), self.examples.strata())
         self._loaded: dict[str, Any] = {"step": 0}
 
     def __iter__(self) -> Generator[Step, None, None]:

@@ -22,6 +22,8 @@ from shardrec.trainer.run.fitted import Fitted
 
 INFERENCE_BATCH = {"cpu": 2048, "cuda": 16_384}
 """The most rows on each rank. Long lists, wide rows and many ranks make it fewer."""
+_USUAL_WIDTH = 4096
+"""Of one row from every lookup, end to end."""
 
 
 @dataclass(frozen=True)
@@ -66,4 +68,5 @@ def row_length(fitted: Fitted, lookup: Lookup) -> int:
 
 def rows_per_rank(lengths: Mapping[Lookup, int], ranks: Ranks) -> int:
     by_feature = {lookup.feature: length for lookup, length in lengths.items()}
-    return inference_rows(list(lengths), by_feature, ranks.size, INFERENCE_BATCH[ranks.device.type])
+    most, width = INFERENCE_BATCH[ranks.device.type], sum(lookup.table.stored_width for lookup in lengths)
+    return inference_rows(list(lengths), by_feature, ranks.size, most * _USUAL_WIDTH // max(width, _USUAL_WIDTH))

@@ -97,7 +97,7 @@ def _shift(predictions: Tensor, weights: Tensor, label_mean: float, score: Calla
 def _even_sample(fitted: Fitted) -> Sample:
     """The same rows for any rank count."""
     source = training_rows(fitted)
-    source.shuffle = Shuffle.current(training_strata(fitted))
+    source.shuffle = Shuffle.current(len(source.columns), training_strata(fitted))
     places = min(_WINDOWS, source.rows // source.window) or 1
     each = min(_sample_rows(fitted), source.rows) // places
     spans = [(start, start + each) for start in (source.rows * place // places for place in range(places))]
