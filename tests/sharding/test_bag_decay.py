@@ -14,8 +14,15 @@ from shardrec.models.options import FieldOptions
 from shardrec.models.regulariser import Regulariser
 from shardrec.sharding import bag_decay
 from shardrec.sharding.bag_decay import BagDecay
+from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.shards import WEIGHTS, Shard
+from shardrec.trainer.config.loading import override
+from shardrec.trainer.loop import Hooks
+from shardrec.trainer.run.preemption import Preempted
 from shardrec.trainer.train import train
+from tests.sharding.cases import whole_tables
+from tests.support.ranks import run_ranks
+from tests.support.resuming import latest, tables
 from tests.support.runs import make_config, write
 from tests.support.weights import stored_table
 
@@ -101,3 +108,27 @@ def test_a_warm_start_leaves_the_rows_of_absent_ids_as_they_were(tmp_path):
     after = trained_tags(tuesday, tmp_path / "tuesday", start_from=tmp_path / "monday", **strong)
     changed = (before != after).any(axis=1)
     assert changed[2:22].all() and not changed[22:].any()
+
+
+def unbroken_and_resumed_on_replicas(config):
+    def stop_between_decays(loop, *_):
+        assert loop.engine.network.regulariser.bag_period == 5
+        if loop.progress.step == 13:
+            loop.stopping = True
+            loop.save_if_due(True)
+
+    def require_equal_replicas(loop, *_):
+        whole_tables(loop.engine.shards(), join())
+
+    train(override(config, {"out": f"{config.out}-unbroken"}))
+    with pytest.raises(Preempted):
+        train(config, hooks=Hooks(stop_between_decays))
+    train(override(config, {"tables.placement.tags": "replicated"}), hooks=Hooks(require_equal_replicas))
+
+
+def test_the_decay_keeps_its_beat_through_a_resume_under_another_plan(tmp_path):
+    data = tagged(tmp_path / "train.parquet", np.arange(40))
+    settings = {"tables__regularisation": STRENGTH, "tables__placement__tags": "row_wise", "train__batch_size": 50}
+    config = make_config(data, tmp_path / "run", model__name="fm", features={"tags": "ids"}, **settings)
+    run_ranks(2, unbroken_and_resumed_on_replicas, config)
+    torch.testing.assert_close(tables(latest(config.out)), tables(latest(f"{config.out}-unbroken")))
