@@ -31,8 +31,8 @@ class Clipper:
         for place, lookup in enumerate(self.lookups):
             self.by_width.setdefault(lookup.table.stored_width, []).append(place)
 
-    def __call__(self, inputs: Inputs, ids: Tensor, grads: Sequence[Tensor]) -> Tensor:
-        """Scales the dense gradient and `grads`, those of the looked-up rows, in place. Returns the norm before."""
+    def __call__(self, inputs: Inputs, ids: Tensor, grads: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Scales the dense gradient in place. Returns the norm before, and the looked-up rows' `grads` as scaled."""
         self.optimizer.average()
         square = self._table_square(inputs, ids, grads)
         if self.ranks > 1:
@@ -40,9 +40,8 @@ class Clipper:
         # Like the dense gradient, a table's is the mean of the ranks'.
         norm = (square / self.ranks**2 + self.optimizer.grad.square().sum()).sqrt()
         factor = (self.max_norm / norm).clamp(max=1)
-        for grad in (self.optimizer.grad, *grads):
-            grad.mul_(factor)
-        return norm
+        self.optimizer.grad.mul_(factor)
+        return norm, [grad * factor for grad in grads]  # Two of them may be views of one tensor.
 
     def _table_square(self, inputs: Inputs, ids: Tensor, grads: Sequence[Tensor]) -> Tensor:
         """The sum of squares over the table rows that fall to this rank."""

@@ -36,8 +36,8 @@ class DenseStep:
         self.network = network
         self.lists = network.model.paddable if is_built_in(network.model) else frozenset()
         self.micro_batches = 1
-        self.clip: Callable[[Inputs, Tensor, list[Tensor]], Tensor] | None = None
-        """Scales the gradients, and returns their norm."""
+        self.clip: Callable[[Inputs, Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]] | None = None
+        """A `Clipper`."""
         self.reset()
 
     def reset(self) -> None:
@@ -57,7 +57,7 @@ class DenseStep:
         values = losses.flatten().unbind()
         result = Result(dict(zip(names, map(Loss, values[::2], values[1::2]))))
         if self.clip:
-            result.gradient_norm = self.clip(inputs, ids, grads)
+            result.gradient_norm, grads = self.clip(inputs, ids, grads)
         return _KnownGradients.apply(losses[0, :1], grads, *found), result
 
     def _suits_a_graph(self, inputs: Inputs) -> bool:

@@ -7,8 +7,15 @@ import pytest
 import torch
 
 from shardrec.models.errors import UserError
-from shardrec.sharding.batch import look_up
+from shardrec.models.inputs import LABEL, Lookup, Table
+from shardrec.models.model import Model
+from shardrec.models.network import Network
+from shardrec.models.objectives import Binary
+from shardrec.sharding.batch import Batch, look_up
+from shardrec.sharding.clipping import Clipper
+from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.distributed.ranks import Ranks, join
+from shardrec.sharding.plain.engine import PlainEngine
 from shardrec.sharding.shards import WEIGHTS
 from shardrec.trainer.loop import Hooks
 from shardrec.trainer.train import train
@@ -87,6 +94,26 @@ def test_clipping_is_that_of_the_global_norm(size, subtests):
             expected = literally_clipped(*trial)
             assert MAX_NORM < expected[0] < 99
             torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-7)
+
+
+class SumOfTwo(Model):
+    """Autograd gives its two lookups views of one gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.lookups = [Lookup(name, Table(name, 4, 1, 0), pooled=False) for name in "ab"]
+
+    def forward(self, inputs):
+        return 2 * (inputs.rows["a"].view(-1) + inputs.rows["b"].view(-1))
+
+
+def test_lookups_that_share_a_gradient_are_each_clipped_once():
+    network = Network(SumOfTwo(), Binary())
+    engine = PlainEngine(network, TablesConfig(optimizer="sgd"), Ranks())
+    engine.dense_step.clip = Clipper(network, engine.dense_optimizer, MAX_NORM)
+    engine.set_table_rate(1.0)
+    list(engine.train(iter([Batch(torch.arange(4), torch.ones(2, 2).int(), [2, 2], {LABEL: torch.ones(2)}, 2)])))
+    assert torch.cat(list(engine.weights.values())).norm().item() == pytest.approx(MAX_NORM)
 
 
 @pytest.fixture
