@@ -105,7 +105,7 @@ class Options(Section):
 
     def tuning(self, size: DataSize) -> Tuning:
         # A Gaussian prior on each row counts for less as the examples grow. Many fields share one logit's variance.
-        return Tuning(table_lr=0.05 / size.crowding(FEW_FIELDS), regularisation=4 * size.crowding(10) / size.examples)
+        return Tuning(table_lr=0.05 / size.crowding(FEW_FIELDS), regularisation=4 * size.crowding(20) / size.examples)
 
 
 class FieldOptions(Options):
@@ -143,7 +143,8 @@ class MLPOptions(FieldOptions):
         # Ids of a few examples cannot hold out against decay, and those of many clicks cannot learn them by heart.
         at_risk = min(size.examples_per_id / 10, 1, 5 / size.clicks_per_id)
         repeats = min(epochs, _MOST_EPOCHS)
-        linear = 0.85 / (1 + size.clicks_per_id * epochs / 30)  # Few clicks support little but an effect for each id.
+        # Few clicks support little but an effect for each id. A list gives its click to every id in it.
+        linear = 0.85 / (1 + size.clicks_per_id * max(1, size.lookups / size.fields) * epochs / 30)
         return Tuning(
             table_lr=0.01 * repeats ** (1 / 3) / crowding,
             regularisation=250 * epochs * repeats * at_risk * crowding / size.examples,

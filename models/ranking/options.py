@@ -34,7 +34,7 @@ def _narrowed(tuning: Tuning, key: str, layers: list[int], inputs: int) -> Tunin
 
 class LROptions(Options):
     def tuning(self, size: DataSize) -> Tuning:
-        return replace(super().tuning(size), table_lr=max(0.05, _shallow_rate(size)) / size.crowding(10) ** 0.5)
+        return replace(super().tuning(size), table_lr=max(0.05, _shallow_rate(size)) / size.crowding(20) ** 0.5)
 
 
 class FMOptions(FieldOptions):
