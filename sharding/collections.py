@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torchrec import (
     DataType,
@@ -41,18 +40,14 @@ class KeyedBatch(Pipelineable):
     features: KeyedJaggedTensor
     """Table rows under each lookup's feature name."""
     dense: dict[str, Tensor] = field(default_factory=dict)
-    examples: int | None = None
-    """How many leading examples are real, if not all. The rest must hold no ids."""
     scale: float | None = None
 
     @classmethod
     def of(cls, batch: Batch, keys: list[str]) -> "KeyedBatch":
-        padding = batch.stride - batch.examples
-        lengths = F.pad(batch.lengths, (0, padding)) if padding else batch.lengths
         features = KeyedJaggedTensor(
-            keys, batch.ids, lengths=lengths.flatten(), stride=batch.stride, length_per_key=batch.totals
+            keys, batch.ids, lengths=batch.lengths.flatten(), stride=batch.examples, length_per_key=batch.totals
         )
-        return cls(features, batch.dense, batch.examples, batch.scale)
+        return cls(features, batch.dense, batch.scale)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "KeyedBatch":
         dense = {name: tensor.to(device, non_blocking=non_blocking) for name, tensor in self.dense.items()}
@@ -190,7 +185,7 @@ class DenseHalf(nn.Module):
                 bags.append(output)
             else:
                 rows |= {key: jagged.values() for key, jagged in output.items()}
-        return self.run(bags, rows, features.values(), lengths, batch.dense, batch.scale, batch.examples)
+        return self.run(bags, rows, features.values(), lengths, batch.dense, batch.scale)
 
     def run(
         self,
@@ -200,7 +195,6 @@ class DenseHalf(nn.Module):
         lengths: Tensor,
         dense: dict[str, Tensor],
         scale: float | None,
-        examples: int | None = None,
     ) -> tuple[Tensor, Result]:
         """From the kernels' outputs to the loss. `ids` and `lengths` are in the order of `keys`."""
         if not bags:
@@ -212,7 +206,5 @@ class DenseHalf(nn.Module):
         if any(single for single, _ in self.runs):
             parts = pooled.split([size for _, size in self.runs], dim=1) if len(self.runs) > 1 else [pooled]
             pooled = torch.cat([part[:, ::4] if single else part for part, (single, _) in zip(parts, self.runs)], dim=1)
-        if examples not in (None, lengths.shape[1]):
-            pooled, lengths = pooled[:examples], lengths[:, :examples]
         rows = {key: found[:, :1] if self.widths[key] == 1 else found for key, found in rows.items()}
         return self.step(inputs_of(self.network.model.lookups, rows, lengths, dense, pooled), ids, scale)

@@ -28,7 +28,7 @@ class DenseOptimizer:
         self.shapes = {name: p.shape for name, p in module.named_parameters() if p.requires_grad}
         parameters = [module.get_parameter(name) for name in self.shapes]
         self.flat = torch.cat([torch.zeros(0, device=ranks.device), *(p.detach().flatten() for p in parameters)])
-        self.flat.grad = self.grad = torch.zeros_like(self.flat)
+        self.grad = torch.zeros_like(self.flat)
         for parameter, values, grad in zip(parameters, self._views(self.flat), self._views(self.grad)):
             parameter.data, parameter.grad = values, grad
         self.lr = 0.0
@@ -110,12 +110,12 @@ class Engine(ABC):
     def describe(self) -> str:
         """Where the tables are, for the log."""
 
-    @abstractmethod
-    def set_table_rate(self, lr: float) -> None: ...
+    def set_table_rate(self, lr: float) -> None:
+        self.lr = lr
 
-    @abstractmethod
     def set_steps_taken(self, steps: int) -> None:
-        """Restores the count behind the bias correction of Adam on the tables."""
+        """Restores the count behind the bags' decay, and the bias correction of Adam on the tables."""
+        self.steps = steps
 
     def decay_bags(self) -> None:
         """A back end calls it after each step's update."""

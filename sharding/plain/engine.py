@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from shardrec.models.inputs import Inputs, Table
 from shardrec.models.network import Network, Result
@@ -14,6 +13,7 @@ from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.plain.stack import Stack
+from shardrec.sharding.profiling import labelled
 from shardrec.sharding.shards import WEIGHTS, Shard
 
 
@@ -63,7 +63,7 @@ class PlainEngine(Engine):
             loss.backward()
             self.dense_optimizer.step()
             self.steps += 1
-            with record_function("[table update]"):
+            with labelled("[table update]"):
                 for stack in self.stacks:
                     self._update(stack)
             self.decay_bags()
@@ -88,15 +88,9 @@ class PlainEngine(Engine):
         ]
         return "\n".join(lines)
 
-    def set_table_rate(self, lr: float) -> None:
-        self.lr = lr
-
-    def set_steps_taken(self, steps: int) -> None:
-        self.steps = steps
-
     def _forward(self, batch: Batch) -> tuple[Tensor, Result]:
         batch = batch.to(self.ranks.device)
-        with record_function("[lookup]"):
+        with labelled("[lookup]"):
             inputs = self._look_up(batch)
         return self.dense_step(inputs, batch.ids, batch.scale)
 

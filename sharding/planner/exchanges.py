@@ -4,8 +4,7 @@ TorchRec multiplies int32 lengths by the width, and FBGEMM takes their sums as o
 serves all the tables of a collection that share a placement, so the limit is on their sum, rank by rank.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -40,32 +39,16 @@ def load(layout: Layout, size: int, examples: int, ids: int, by_shard: float | n
     return found
 
 
-@dataclass(frozen=True)
-class Overflow:
-    """One rank's part of an exchange that passes the limit."""
-
-    rank: int | None
-    """The rank that serves it, or None where a rank's own batch asks for so much."""
-    parts: list[tuple[Layout, int]]
-    """Each table's values, the most first."""
-
-    @property
-    def values(self) -> int:
-        return sum(values for _, values in self.parts)
-
-    def __str__(self) -> str:
-        return describe(self.rank, self.values, [layout for layout, _ in self.parts])
-
-
 def describe(rank: int | None, values: int, layouts: Sequence[Layout]) -> str:
+    """`rank` serves so many values, or is None where a rank's own batch asks for them."""
     first, *others = layouts
     tables = f'the {first.placement} table "{first.table.name}"' + (f" and {len(others)} more" if others else "")
     who = "a rank" if rank is None else f"rank {rank}"
     return f"{who} would exchange {values:,} values in one step for {tables}, and the limit is {LIMIT:,}"
 
 
-def overflows(layouts: Iterable[Layout], load_of: Callable[[Layout], np.ndarray]) -> Iterator[Overflow]:
-    """`load_of` calls `load`. One rank exchanges nothing, and so has no limit. Nor has a replica."""
+def overflow(layouts: Iterable[Layout], load_of: Callable[[Layout], np.ndarray]) -> str | None:
+    """Describes the first exchange that passes the limit. `load_of` calls `load`. A lone rank or a replica has none."""
     exchanges: dict[object, list[Layout]] = {}
     for layout in layouts:
         if layout.route != "replica":
@@ -74,8 +57,10 @@ def overflows(layouts: Iterable[Layout], load_of: Callable[[Layout], np.ndarray]
         loads = np.stack([load_of(layout) for layout in members])
         size = loads.shape[2] - 1
         for kind, rank in np.argwhere(loads.sum(axis=0) > LIMIT).tolist() if size > 1 else ():
-            parts = [(layout, int(values)) for layout, values in zip(members, loads[:, kind, rank]) if values]
-            yield Overflow(rank if rank < size else None, sorted(parts, key=lambda part: -part[1]))
+            values = loads[:, kind, rank].astype(np.int64)
+            largest_first = [members[place] for place in np.argsort(-values, kind="stable") if values[place]]
+            return describe(rank if rank < size else None, int(values.sum()), largest_first)
+    return None
 
 
 def inference_rows(lookups: Collection[Lookup], lengths: Mapping[str, int], ranks: int, most: int) -> int:

@@ -1,6 +1,7 @@
 """Where each table lives, and what that costs each rank."""
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from typing import Any
 
@@ -73,14 +74,13 @@ class Plan:
     job: Job
     tables: list[Placed]
 
+    @classmethod
+    def of(cls, job: Job, layouts: Iterable[Layout]) -> "Plan":
+        return cls(job, [Placed(job, layout) for layout in layouts])
+
     @property
     def cluster(self) -> Cluster:
         return self.job.cluster
-
-    @property
-    def room(self) -> int:
-        """Bytes that tables may take on each rank's device."""
-        return self.job.room
 
     @property
     def layouts(self) -> list[Layout]:
@@ -95,9 +95,9 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return all(memory.device <= self.room and memory.host <= self.job.host_room for memory in self.rank_memory())
+        return all(held.device <= self.job.room and held.host <= self.job.host_room for held in self.rank_memory())
 
-    def overflow(self) -> exchanges.Overflow | None:
+    def overflow(self) -> str | None:
         """With every list at its longest. Lists without a limit are left to the checks in each step."""
         job = self.job
 
@@ -107,7 +107,7 @@ class Plan:
             by_shard = ids / len(layout.ranks) if layout.splits_rows else ids
             return exchanges.load(layout, self.cluster.ranks, job.examples, ids, by_shard)
 
-        return next(exchanges.overflows(self.layouts, load), None)
+        return exchanges.overflow(self.layouts, load)
 
     @property
     def is_possible(self) -> bool:
@@ -144,10 +144,6 @@ class Plan:
                 written[rank] += shard_memory(rows, columns, self.job.config, mapped=placed.layout.mapped).device
         return int(written.sum()), written.reshape(self.cluster.hosts, -1).sum(axis=1).max() / SAVE_RATE
 
-    def with_job(self, job: Job) -> "Plan":
-        """The same placements, for another batch or precision."""
-        return Plan(job, [replace(placed, job=job) for placed in self.tables])
-
     def as_json(self) -> dict[str, Any]:
         tables = [
             {"name": p.table.name, "rows": p.table.rows, "width": p.table.kernel_width}
@@ -161,7 +157,7 @@ class Plan:
         step = {"seconds": self.step.seconds, "bottleneck": self.step.bottleneck, "parts": self.step.parts}
         return {
             "cluster": asdict(self.cluster),
-            "room": self.room,
+            "room": self.job.room,
             "tables": tables,
             "ranks": ranks,
             "step": step,

@@ -47,7 +47,7 @@ def _tables(plan: "Plan", every_table: bool) -> Iterator[str]:
 
 
 def _memory(plan: "Plan") -> Iterator[str]:
-    yield f"Memory on each {_device(plan)}, of {show_bytes(plan.room)} that tables may take:"
+    yield f"Memory on each {_device(plan)}, of {show_bytes(plan.job.room)} that tables may take:"
     ranks = plan.rank_memory()
     alike = {show_bytes(memory.device): _show_memory(memory) for memory in sorted(ranks, key=lambda m: m.device)}
     yield from _by_rank([(memory.device, alike[show_bytes(memory.device)]) for memory in ranks])
@@ -83,7 +83,7 @@ def _idle(plan: "Plan") -> str:
     job, step, several = plan.job, plan.step, plan.cluster.ranks > 1
     waits_for_network = step.bottleneck != "host"
     doublings = range(1, (_LARGEST_BATCH // job.batch).bit_length())
-    larger = (plan.with_job(replace(job, batch=job.batch << times)) for times in doublings)
+    larger = (plan.of(replace(job, batch=job.batch << times), plan.layouts) for times in doublings)
     busy = next((other for other in takewhile(lambda p: p.is_possible, larger) if other.step.busy >= _IDLE), None)
     remedies = [f"train.batch_size={busy.job.batch}"] if busy else []
     if waits_for_network and job.config.exchange == "fp32":

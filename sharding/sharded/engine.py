@@ -11,7 +11,7 @@ from shardrec.sharding.config import TablesConfig
 from shardrec.sharding.distributed.ranks import Ranks, table_group
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.planner.job import Job
-from shardrec.sharding.planner.plan import Placed, Plan
+from shardrec.sharding.planner.plan import Plan
 from shardrec.sharding.planner.remedies import make_plan
 from shardrec.sharding.sharded.bags_of_one import BagsOfOne
 from shardrec.sharding.sharded.blocks import AddressMap
@@ -32,7 +32,7 @@ class ShardedEngine(Engine):
         super().__init__(network, ranks)
         config = config if training else config.for_inference(ranks.device.type)
         job = Job.of(network, config, Cluster.of(ranks), batch * ranks.size)
-        self.plan = Plan(job, [Placed(job, layout) for layout in ranks.from_leader(lambda: make_plan(job).layouts)])
+        self.plan = Plan.of(job, ranks.from_leader(lambda: make_plan(job).layouts))
         self.module = Tables(self.plan)
         self.parallel = self.module.shard(table_group(ranks), ranks.device)
         self._fused = [optimizer for group in self.module.groups for optimizer in group.fused_optimizers()]
@@ -72,13 +72,13 @@ class ShardedEngine(Engine):
         return self.plan.describe()
 
     def set_table_rate(self, lr: float) -> None:
-        self.lr = lr
+        super().set_table_rate(lr)
         for optimizer in self._fused:
             optimizer.param_groups[0]["lr"] = lr
             optimizer.step()  # The kernel updates in the backward pass; this only hands it the rate.
 
     def set_steps_taken(self, steps: int) -> None:
-        self.steps = steps
+        super().set_steps_taken(steps)
         for kernel in self.kernels:
             kernel.set_optimizer_step(steps)
             kernel.iter_cpu.fill_(steps)  # The copy that Adam reads follows the other only while it is zero.

@@ -46,7 +46,7 @@ class _Guard:
             raise UserError(f"with {batches}, {overflow}. {exchanges.ADVICE}")
         return batch
 
-    def _overflow(self, batch: Batch, by_row: bool) -> exchanges.Overflow | None:
+    def _overflow(self, batch: Batch, by_row: bool) -> str | None:
         ids = batch.ids.split(batch.totals)
 
         def load(layout: Layout) -> np.ndarray:
@@ -55,7 +55,7 @@ class _Guard:
             by_shard = _count_by_shard(own, layout) if by_row and layout.mapped else total
             return exchanges.load(layout, self.size, batch.stride, total, by_shard)
 
-        return next(exchanges.overflows(self.layouts, load), None)
+        return exchanges.overflow(self.layouts, load)
 
 
 def _count_by_shard(ids: Sequence[torch.Tensor], layout: Layout) -> np.ndarray:
