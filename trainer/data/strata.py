@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardrec.models.errors import UserError
 from shardrec.models.inputs import LABEL, WEIGHT
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.data.partition import Span
@@ -31,9 +32,19 @@ _SEGMENT = np.dtype([("start", np.int64), ("rows", np.int64), ("sum", np.float64
 
 
 @dataclass(frozen=True)
+class Weights:
+    mean: float
+    effective_share: float
+    """Kish's effective sample size over the rows: 1 for equal weights, and near 0 if a few rows hold most."""
+
+
+@dataclass(frozen=True)
 class Labels:
     mean: float
     """Weighted."""
+    positive_share: float
+    """Of the rows, whatever their weights."""
+    weights: Weights
     strata: Strata
 
 
@@ -42,17 +53,21 @@ def scan_labels(source: ParquetSource, binary: bool, ranks: Ranks) -> Labels:
     sizes = [min(_BLOCK_ROWS, rows - start) for rows in source.sizes for start in range(0, rows, _BLOCK_ROWS)]
     first, last = own_span(len(sizes), ranks)
     start, stop = sum(sizes[:first]), sum(sizes[:last])
-    mine, totals = [], np.zeros(2)
+    mine, totals = [], np.zeros(4)
     for rows in cut(source.read([(start, stop)]), sizes[first:last]):
         labels = rows[LABEL].astype(np.float64)
         weights = rows[WEIGHT].astype(np.float64) if WEIGHT in rows.columns else np.ones(len(rows))
-        totals += [(weights * labels).sum(), weights.sum()]
+        totals += [(weights * labels).sum(), np.count_nonzero(labels > 0), weights.sum(), np.square(weights).sum()]
         mine += _segments(labels, start, binary, _HALVINGS)
         start += len(rows)
     segments = np.concatenate(ranks.gather(np.array(mine, _SEGMENT)))
-    total, weight = sum(ranks.gather(totals))
-    strata = _grouped(segments, binary)
-    return Labels(total / (weight or 1), [_spans(stratum) for stratum in strata] if len(strata) > 1 else ())
+    total, positives, weight, squares = np.sum(ranks.gather(totals), axis=0).tolist()
+    if not weight:
+        raise UserError(f"{source.data.name}: data.weight is zero in every training row.")
+    groups = _grouped(segments, binary)
+    strata = [_spans(group) for group in groups] if len(groups) > 1 else ()
+    measured = Weights(weight / source.rows, weight**2 / squares / source.rows)
+    return Labels(total / weight, positives / source.rows, measured, strata)
 
 
 def _segments(labels: np.ndarray, start: int, binary: bool, halvings: int) -> list[tuple]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 
 from shardrec.models.errors import UserError
-from shardrec.models.inputs import MISSING_ROW, RESERVED_ROWS, WEIGHT
+from shardrec.models.inputs import LABEL, MISSING_ROW, RESERVED_ROWS, WEIGHT
 from shardrec.models.retrieval.catalog import YouTubeOptions
 from shardrec.models.retrieval.objectives import CANDIDATES, LOG_EXPECTED, SampledSoftmax
 from shardrec.models.retrieval.youtube_dnn import AGE
@@ -22,8 +22,8 @@ from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.reader import ParquetSource, Source
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.scans import own_span
+from shardrec.trainer.data.strata import scan_labels
 from shardrec.trainer.data.stream import Examples, Sampler
-from shardrec.trainer.data.weights import measure_weights
 from shardrec.trainer.features import columns
 from shardrec.trainer.features.infer import choose_features
 from shardrec.trainer.run.fitted import Fitted
@@ -94,11 +94,13 @@ def _row_weight(fitted: Fitted) -> float | None:
         return None
     label = label_column(fitted.config, fitted.train)
 
-    def weights_of(batch: pa.RecordBatch) -> np.ndarray:
-        weights = columns.weights(weight, batch[weight])
-        return weights[is_positive(label, batch)] if label else weights
+    def encode(batch: pa.RecordBatch) -> Rows:
+        positive = is_positive(label, batch) if label else np.ones(batch.num_rows, bool)
+        weights = np.where(positive, columns.weights(weight, batch[weight]), 0)
+        return Rows({LABEL: positive, WEIGHT: weights}, batch.num_rows)
 
-    return measure_weights(fitted.train, [weight, *filter(None, [label])], weights_of, fitted.ranks).mean
+    found = scan_labels(ParquetSource(fitted.train, [weight, *filter(None, [label])], encode), True, fitted.ranks)
+    return found.weights.mean / found.positive_share
 
 
 def _choose_features(config: Config, data: Dataset, ranks: Ranks) -> dict[str, Feature]:

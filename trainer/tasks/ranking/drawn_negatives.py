@@ -9,7 +9,7 @@ from shardrec.trainer.run.fitted import Fitted, once
 from shardrec.trainer.sampling.dependence import Dependence, dependences
 from shardrec.trainer.sampling.negatives import ITEM, USER, Negatives, down_sampler
 from shardrec.trainer.sampling.reservoir import sample_size
-from shardrec.trainer.tasks.ranking.labels import kept_share, pair_columns, training_rows
+from shardrec.trainer.tasks.ranking.labels import pair_columns, training_labels, training_rows
 
 log = logging.getLogger(__name__)
 
@@ -70,4 +70,7 @@ def training_sampler(fitted: Fitted) -> Sampler | None:
     settings = fitted.config.negatives
     if settings.draw:
         return negatives(fitted).sampler(settings.draw)
-    return down_sampler(settings.keep, kept_share(fitted)) if settings.keep < 1 else None
+    if settings.keep == 1:
+        return None
+    positives = training_labels(fitted).positive_share
+    return down_sampler(settings.keep, positives + (1 - positives) * settings.keep)

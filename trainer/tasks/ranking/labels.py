@@ -1,11 +1,10 @@
 """Reads rows with their labels and weights."""
 
-import numpy as np
 import pyarrow as pa
 import torch
 
 from shardrec.models.errors import UserError
-from shardrec.models.inputs import LABEL, WEIGHT
+from shardrec.models.inputs import LABEL
 from shardrec.models.ranking.collaborative_catalog import PairOptions
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.trainer.config.schema import Config
@@ -14,8 +13,7 @@ from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.scans import own_rows
 from shardrec.trainer.data.shuffle import Strata
-from shardrec.trainer.data.strata import Labels, scan_labels
-from shardrec.trainer.data.weights import Weights, measure_weights
+from shardrec.trainer.data.strata import Labels, Weights, scan_labels
 from shardrec.trainer.features.fit import Target
 from shardrec.trainer.features.keys import hashed_ids
 from shardrec.trainer.run.fitted import Fitted, once
@@ -62,11 +60,14 @@ def only_positives(config: Config, data: Dataset, ranks: Ranks) -> bool:
 
 @once
 def training_labels(fitted: Fitted) -> Labels:
-    target = target_of(fitted.config)
-    source = ParquetSource(
-        fitted.train, target.columns(), lambda batch: Rows(target.encode(batch), len(batch)), torch.get_num_threads()
-    )
-    return scan_labels(source, target.binary, fitted.ranks)
+    """Everything that training needs to know of the labels and the weights, from one pass over them."""
+    target, positives = target_of(fitted.config), bool(fitted.config.negatives.draw)
+    names = [name for name in (None if positives else target.label, target.weight) if name]
+
+    def encode(batch: pa.RecordBatch) -> Rows:
+        return Rows(target.encode(batch, positives), len(batch))
+
+    return scan_labels(ParquetSource(fitted.train, names, encode, torch.get_num_threads()), target.binary, fitted.ranks)
 
 
 def training_strata(fitted: Fitted) -> Strata:
@@ -85,40 +86,19 @@ def pair_columns(fitted: Fitted) -> dict[str, str]:
 
 
 def row_weight(fitted: Fitted) -> float | None:
+    """What a row is expected to weigh, once negatives have been drawn for it or thinned out."""
     settings = fitted.config.negatives
     if not fitted.config.data.weight and settings.keep == 1:
         return None
-    weights = stored_weights(fitted) if settings.keep == 1 else _weights(fitted, settings.keep)
-    return (1 + (settings.draw or 0)) * weights.mean
+    labels = training_labels(fitted)
+    kept = settings.keep + (1 - settings.keep) * labels.mean
+    return (1 + (settings.draw or 0)) * kept * labels.weights.mean
 
 
-@once
 def stored_weights(fitted: Fitted) -> Weights:
-    return _weights(fitted, keep=1.0)
-
-
-def kept_share(fitted: Fitted) -> float:
-    """Of the training rows under `negatives.keep`, whatever their weights."""
-    target, keep = Target(fitted.config.data.label, None, True), fitted.config.negatives.keep
-
-    def chances(batch: pa.RecordBatch) -> np.ndarray:
-        return np.where(target.encode(batch)[LABEL] > 0, 1, keep)
-
-    return measure_weights(fitted.train, [target.label], chances, fitted.ranks).mean
+    return training_labels(fitted).weights
 
 
 def rate_after(rate: float, kept: float) -> float:
     """The share of positives once the negatives are multiplied by `kept`."""
     return rate / (rate + (1 - rate) * kept)
-
-
-def _weights(fitted: Fitted, keep: float) -> Weights:
-    """What the rows are expected to weigh, if that share of the negatives is kept."""
-    target = target_of(fitted.config)
-    names = [name for name in (target.label if keep < 1 else None, target.weight) if name]
-
-    def weights_of(batch: pa.RecordBatch) -> np.ndarray:
-        encoded = target.encode(batch, positives=keep == 1)
-        return encoded.get(WEIGHT, 1) * (keep + (1 - keep) * encoded[LABEL])
-
-    return measure_weights(fitted.train, names, weights_of, fitted.ranks)
