@@ -22,11 +22,12 @@ _LINE_SECONDS = 30
 log = logging.getLogger(__name__)
 
 
-def format_metrics(metrics: Mapping[str, float | int | None]) -> str:
-    def show(value: float | int | None) -> str:
-        return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+def format_number(value: float | None, undefined: str = "undefined") -> str:
+    return undefined if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
 
-    return ", ".join(f"{name} {show(value)}" for name, value in metrics.items())
+
+def format_metrics(metrics: Mapping[str, float | int | None]) -> str:
+    return ", ".join(f"{name} {format_number(value)}" for name, value in metrics.items())
 
 
 class EventFile:

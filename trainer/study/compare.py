@@ -28,8 +28,9 @@ from shardrec.trainer.study.candidates import BASELINE, folder_name
 from shardrec.trainer.study.folder import FITTING, study_folder
 from shardrec.trainer.study.intervals import Estimate, estimate
 from shardrec.trainer.study.results import Comparison
-from shardrec.trainer.study.sample import has_negatives, labelled, target_columns
+from shardrec.trainer.study.sample import labelled, target_columns
 from shardrec.trainer.tasks.catalog import task_of
+from shardrec.trainer.tasks.ranking.labels import only_positives
 from shardrec.trainer.train import train
 
 FORMAT = 1
@@ -95,7 +96,7 @@ def _estimates(address: str, addresses: Sequence[str]) -> dict[str, Estimate | N
     """Every run keeps the same rows, in the same order, so that their estimates pair up."""
     run = Run.load(address)
     fitted, data = run.fitted, run.fitted.data[addresses]
-    if not has_negatives(fitted.config, data):
+    if only_positives(fitted.config, data, fitted.ranks):  # They say nothing without drawn negatives.
         return {}
     names = target_columns(fitted.config)
     random = np.random.default_rng(fitted.ranks.rank)

@@ -20,10 +20,12 @@ from shardrec.trainer.io.storage import Location
 from shardrec.trainer.metrics.metric import find_metric
 from shardrec.trainer.metrics.pointwise import BinaryMetrics, RegressionMetrics
 from shardrec.trainer.run.folder import RunFolder
+from shardrec.trainer.run.monitor import format_number
 from shardrec.trainer.study import findings
 from shardrec.trainer.study.intervals import estimate
 from shardrec.trainer.study.plots import Plots, read_curves
-from shardrec.trainer.study.sample import draw, has_negatives, labelled, predict_batch, target_columns
+from shardrec.trainer.study.sample import draw, labelled, predict_batch, target_columns
+from shardrec.trainer.tasks.ranking.labels import only_positives
 
 SAMPLE_ROWS = 200_000
 SHUFFLED_ROWS = 1_000_000
@@ -48,7 +50,7 @@ def report(run: Path, data: Sequence[str] = (), out: Path | None = None, segment
     split = "given" if data else next(name for name in ("test", "valid", "train") if getattr(config.data, name))
     rows = None if loaded.task.towers else loaded.fitted.data[data or getattr(config.data, split)]
     scored: dict[str, Any] = {}
-    if rows and has_negatives(config, rows):
+    if rows and not only_positives(config, rows, loaded.ranks):
         scored = _study(loaded, rows, segments, plots) | {"split": split}
     elif data or segments:
         raise UserError("--data and --segment need a ranking model, and data with both positives and negatives.")
@@ -56,7 +58,7 @@ def report(run: Path, data: Sequence[str] = (), out: Path | None = None, segment
     environment = jinja.Environment(
         autoescape=True, undefined=jinja.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["number"] = _number
+    environment.filters["number"] = partial(format_number, undefined="\N{EN DASH}")
     page = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
         name=folder.root.name,
         model=config.model.name,
@@ -126,7 +128,3 @@ def _times(seconds: dict[str, float]) -> dict[str, float]:
         "Validation": seconds["validation"],
         "Checkpoints": seconds["checkpoints"],
     }
-
-
-def _number(value: float | None) -> str:
-    return "\N{EN DASH}" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"

@@ -1,7 +1,7 @@
 """Passes of a model over rows that change nothing in it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -13,8 +13,8 @@ from shardrec.models.network import Result
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.planner.exchanges import USUAL_LENGTH, inference_rows
-from shardrec.trainer.data.partition import EpochPartition
-from shardrec.trainer.data.reader import Source
+from shardrec.trainer.data.partition import EpochPartition, Span
+from shardrec.trainer.data.reader import Seed, Source
 from shardrec.trainer.data.rows import Rows
 from shardrec.trainer.data.stream import Examples, Sampler, steps, with_results
 from shardrec.trainer.features.transform import Features
@@ -24,6 +24,20 @@ INFERENCE_BATCH = {"cpu": 2048, "cuda": 16_384}
 """The most rows on each rank. Long lists, wide rows and many ranks make it fewer."""
 _USUAL_WIDTH = 4096
 """Of one row from every lookup, end to end."""
+_CHUNK_ROWS = 1 << 14
+
+
+@dataclass
+class MadeSource:
+    """A source that needs no file. `make` gives the rows from a start to a stop."""
+
+    rows: int
+    make: Callable[[int, int], Rows]
+
+    def read(self, spans: Sequence[Span], seed: Seed | None = None) -> Iterator[Rows]:
+        for start, stop in spans:
+            for first in range(start, stop, _CHUNK_ROWS):
+                yield self.make(first, min(first + _CHUNK_ROWS, stop))
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,7 @@ from shardrec.trainer.config.features import Feature
 from shardrec.trainer.config.schema import Config
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.kept import keeping
-from shardrec.trainer.data.partition import Span
-from shardrec.trainer.data.reader import ParquetSource, Seed
+from shardrec.trainer.data.reader import ParquetSource
 from shardrec.trainer.data.rows import Ragged, Rows, cut, offsets_of
 from shardrec.trainer.data.scans import own_span
 from shardrec.trainer.data.stream import Sampler
@@ -30,7 +29,7 @@ from shardrec.trainer.features.ids import IdSpace
 from shardrec.trainer.run.fitted import Fitted
 from shardrec.trainer.sampling.lists import item_lists, no_lists, owners_of
 from shardrec.trainer.search.exact import ExactTopK, in_step
-from shardrec.trainer.tasks.inference import Inference, rows_per_rank
+from shardrec.trainer.tasks.inference import Inference, MadeSource, rows_per_rank
 
 COUNTS = "counts"
 """Among a retrieval run's arrays: how often training uses each row of the item table."""
@@ -78,7 +77,8 @@ class Retriever:
     def vector_blocks(self) -> Iterator[tuple[int, Tensor]]:
         """This rank's span of the item vectors: the table row at which each block starts, and the block."""
         inputs = Sampler(lambda rows, _: self.towers.item_inputs(self.fitted, rows[_NUMBER]).plus(rows.columns))
-        for rows, result in replace(self.inference, most_steps=None).results(_Numbers(self.space.rows), inputs):
+        numbers = MadeSource(self.space.rows, lambda start, stop: Rows({_NUMBER: np.arange(start, stop)}, stop - start))
+        for rows, result in replace(self.inference, most_steps=None).results(numbers, inputs):
             vectors = self.towers.item_vectors(result)
             if not vectors.isfinite().all():
                 raise UserError("the model's vectors are no longer finite. Lower train.lr or tables.lr.")
@@ -125,16 +125,6 @@ class Retriever:
             else:
                 sums = torch.zeros(len(rows), self.width)
             yield Queries(rows, F.normalize(sums, dim=1).numpy(), liked)
-
-
-@dataclass
-class _Numbers:
-    """A source whose rows hold their own numbers."""
-
-    rows: int
-
-    def read(self, spans: Sequence[Span], seed: Seed | None = None) -> Iterator[Rows]:
-        return (Rows({_NUMBER: np.arange(start, stop)}, stop - start) for start, stop in spans)
 
 
 def item_space(fitted: Fitted[RetrievalOptions]) -> IdSpace:
