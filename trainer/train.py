@@ -23,7 +23,6 @@ from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.run.monitor import Monitor, format_metrics
 from shardrec.trainer.run.preemption import Preempted
 from shardrec.trainer.run.progress import Progress
-from shardrec.trainer.run.stages import Stages, stages_of
 from shardrec.trainer.tasks.catalog import task_of
 
 log = logging.getLogger(__name__)
@@ -106,9 +105,9 @@ def prepare_folder(
     return fitted
 
 
-def _train_stages(fitted: Fitted, folder: RunFolder) -> Stages:
+def _train_stages(fitted: Fitted, folder: RunFolder) -> warm_start.Stages:
     """It comes before this model's tables take their memory."""
-    stages = stages_of(fitted)
+    stages = warm_start.stages_of(fitted)
     for _, config in stages:
         log.info(f"First {config.model.name}, from which {fitted.config.model.name} starts.")
         train(config, folder.features)

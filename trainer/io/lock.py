@@ -1,12 +1,14 @@
-"""Keeps two jobs from writing one run folder."""
+"""Keeps two jobs from writing one run folder, and one from deleting what another reads."""
 
+import fcntl
 import logging
 import random
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import filelock
@@ -107,6 +109,28 @@ class Lease:
         while not self._released.wait(LEASE_SECONDS / 6):
             with suppress(OSError, UserError):  # The next checkpoint renews too, and reports what is wrong.
                 self.renew()
+
+
+def hold(marker: Location, owner: object) -> None:
+    """Puts off the deletion of a local folder while `owner` and its process live. It writes nothing."""
+    if marker.local:
+        with suppress(OSError):
+            file = open(marker.path, "rb")  # noqa: SIM115
+            weakref.finalize(owner, file.close)
+            fcntl.flock(file, fcntl.LOCK_SH)
+
+
+@contextmanager
+def unless_held(marker: Location) -> Iterator[bool]:
+    """Whether the folder may be deleted. If so, no hold begins until the block ends."""
+    with ExitStack() as stack:
+        free = True
+        try:
+            if marker.local:
+                fcntl.flock(stack.enter_context(open(marker.path, "r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            free = not isinstance(error, BlockingIOError)
+        yield free
 
 
 def _taken(folder: Location) -> TransientError:

@@ -21,7 +21,7 @@ from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.shards import Shard, require_same_ranks
 from shardrec.sharding.slices import Slice
-from shardrec.trainer.io.holds import hold, unless_held
+from shardrec.trainer.io.lock import hold, unless_held
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run.checkpoint_migration import migrate_dense, migrate_progress
 from shardrec.trainer.run.memory import spare_bytes

@@ -1,25 +1,31 @@
-"""A new run's first weights, and `start_from`, with which it carries an earlier one on with new files."""
+"""A new run's first weights: random, from an earlier run that it carries on with new files, or from other models."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from shardrec.models.errors import UserError
 from shardrec.models.options import Affects
 from shardrec.models.ranking.collaborative_catalog import PairOptions
+from shardrec.models.stages import Stage, StagedOptions
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.engine import Engine
 from shardrec.sharding.shards import initialise
 from shardrec.trainer.config.comparing import differences
+from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.schema import Config
 from shardrec.trainer.config.trees import as_tree
 from shardrec.trainer.data.files import Dataset
 from shardrec.trainer.data.fingerprint import Fingerprints
 from shardrec.trainer.features.fit import Target, fit_features
 from shardrec.trainer.features.transform import Features
+from shardrec.trainer.io.addresses import below
 from shardrec.trainer.run import pretrained
 from shardrec.trainer.run.fitted import Fitted
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.run.saved import Copy, SavedRun
-from shardrec.trainer.run.stages import Stages, start_from_stages
+
+Stages = Sequence[tuple[Stage, Config]]
 
 
 def training_files(address: str | None) -> dict[str, Fingerprints]:
@@ -48,6 +54,32 @@ def extended_features(config: Config, data: Dataset, ranks: Ranks, target: Targe
     return features
 
 
+def stages_of(fitted: Fitted) -> Stages:
+    """The runs to train before a new one, in order, such as an FM for FNN.
+
+    Each is an ordinary run in the folder `stages`, so it resumes as any run does, and a finished one is not repeated.
+    """
+    config, options = fitted.resolved, fitted.config.model
+    if not isinstance(options, StagedOptions) or not options.pretrain or config.start_from:
+        return []
+    if fitted.features.zero_collision():
+        raise UserError("a zero-collision table cannot pass from one stage to the next. Set model.pretrain=false.")
+    settings, stages = options.pretraining, []
+    for stage in options.stages():
+        changes = {
+            "model": stage.options,
+            "features": config.features,
+            "train.batch_size": config.train.batch_size,
+            "train.epochs": settings.epochs or config.train.epochs,
+            "train.lr": settings.lr,
+            "tables.lr": settings.table_lr,
+            "tables.regularisation": settings.regularisation,
+            "out": below(config.out or "", f"stages/{stage.options.name}"),
+        }
+        stages.append((stage, override(config.given, changes)))
+    return stages
+
+
 def set_first_weights(fitted: Fitted, engine: Engine, stages: Stages = ()) -> None:
     """Random ones, and over them those of `start_from`, or of the tables' `start` and the trained `stages`."""
     initialise(engine.shards(), engine.tables, fitted.config.train.seed)
@@ -59,7 +91,23 @@ def set_first_weights(fitted: Fitted, engine: Engine, stages: Stages = ()) -> No
         return
     pretrained.fill_tables(fitted.features, engine)
     if stages:
-        start_from_stages(stages, fitted, engine)
+        _start_from_stages(stages, fitted, engine)
+
+
+def _start_from_stages(stages: Stages, fitted: Fitted, engine: Engine) -> None:
+    """A model with several stages has a method `join_stages`, which makes its dense weights of theirs."""
+    own_width = {feature.table for feature in fitted.schema().ids if feature.width}
+    dense = []
+    for stage, config in stages:
+        run = SavedRun.open(config.out or "", fitted.ranks)
+        copies = {name: Copy(name, t.width, 0 if name in own_width else stage.column) for name, t in run.tables.items()}
+        run.copy_tables(engine, copies)
+        dense.append(run.checkpoint.model_state())
+    model = engine.network.model
+    weights = dense[0] if len(dense) == 1 else model.join_stages(*dense)  # type: ignore[operator]
+    for name, tensor in model.state_dict().items():
+        if name in weights and weights[name].shape == tensor.shape:
+            tensor.copy_(weights[name])
 
 
 def _require_same_model(config: Config, earlier: Fitted) -> None:
