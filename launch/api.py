@@ -253,9 +253,10 @@ def _files(data: Data | None) -> AbstractContextManager[list[str]]:
 
 def _configure(settings: Sequence[Setting], out: Path | None, data: Mapping[str, Data]) -> Config:
     """The config, with any frames stored under `out`."""
-
-    for name in data.keys() - {"train", "valid", "test", "items"}:
-        raise UserError(f'"{name}" is not train, valid, test or items. Give other keys as words or in a mapping.')
+    if unknown := data.keys() - {"train", "valid", "test", "items"}:
+        raise UserError(
+            f'"{min(unknown)}" is not train, valid, test or items. Give other keys as words or in a mapping.'
+        )
     config = _load(*settings, {"out": out} if out else {})
     config.require(*([] if "train" in data else ["data.train"]), "out")
     if not data:

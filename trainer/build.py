@@ -35,7 +35,6 @@ from shardrec.trainer.run import hardware, warm_start
 from shardrec.trainer.run.fitted import Fitted, once
 from shardrec.trainer.run.folder import RunFolder
 from shardrec.trainer.run.mapped_engine import MappedEngine
-from shardrec.trainer.run.memory import free_memory
 from shardrec.trainer.run.pretrained import started_rows
 from shardrec.trainer.run.progress import Progress
 from shardrec.trainer.run.saved import SavedRun
@@ -212,7 +211,7 @@ def _inference_engine(saved: SavedRun) -> Engine:
     alone = ranks.size == 1 and not network.zero_collision
     engine: Engine
     # Half is left for the vocabularies, the batches and everything else on the machine.
-    if alone and stored_bytes(network.model.tables) > free_memory(ranks.device) // 2:
+    if alone and stored_bytes(network.model.tables) > hardware.free_memory(ranks.device) // 2:
         engine = MappedEngine(network, checkpoint, ranks)
     elif not network.model.lookups:  # Nothing to shard, so each rank scores its own rows.
         engine = PlainEngine(network, tables, ranks, training=False)

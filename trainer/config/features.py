@@ -88,8 +88,8 @@ class Feature(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "Feature":
-        for key in sorted(self.given() - _KEYS[self.type]):
-            raise ValueError(f'"{key}" has no effect on a feature of type {self.type}')
+        if unused := self.given() - _KEYS[self.type]:
+            raise ValueError(f'"{min(unused)}" has no effect on a feature of type {self.type}')
         encodings = _NUMBER_ENCODINGS if self.type == "number" else _ID_ENCODINGS
         if self.encoding and self.encoding not in encodings:
             raise ValueError(f"the encoding of a feature of type {self.type} is one of {', '.join(encodings)}")

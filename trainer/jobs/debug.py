@@ -19,7 +19,6 @@ from shardrec.trainer.data.rows import Rows, values_of
 from shardrec.trainer.loop import Loop
 from shardrec.trainer.run import hardware
 from shardrec.trainer.run.folder import RunFolder
-from shardrec.trainer.run.memory import free_memory
 from shardrec.trainer.run.monitor import Monitor
 from shardrec.trainer.run.warm_start import set_first_weights
 from shardrec.trainer.train import conclude, prepare_folder
@@ -81,7 +80,7 @@ def summarise(rows: Rows) -> str:
 
 def _most_rows(tables: list[Table], device: torch.device) -> int | None:
     """A limit on rows, if the tables and their optimizer state would take over half of the free memory."""
-    free = free_memory(device)
+    free = hardware.free_memory(device)
     if sum(3 * 4 * table.rows * table.stored_width for table in tables) <= free / 2:
         return None
     return int(min(_MOST_TABLE_BYTES, free / 6) // sum(4 * table.stored_width for table in tables))

@@ -97,8 +97,8 @@ def retrieve(
 def _check(top: int, keep: Sequence[str], search: str, recall: float | None) -> None:
     if not 1 <= top <= MAX_TOP:
         raise UserError(f"--top must lie between 1 and {MAX_TOP:,}.")
-    for name in sorted({ITEMS, SCORES} & {*keep}):
-        raise UserError(f'the column "{name}" cannot be kept: the results have that name.')
+    if taken := {ITEMS, SCORES} & {*keep}:
+        raise UserError(f'the column "{min(taken)}" cannot be kept: the results have that name.')
     if search not in ("auto", "exact", "faiss"):
         raise UserError(f'--search is auto, exact or faiss, not "{search}".')
     if recall is not None and search == "exact":

@@ -128,8 +128,8 @@ def _attention_columns(features: Features, model: Model, device: torch.device, k
     names = [name for name in details if name.startswith(ATTENTION) and f"{name}:lengths" in details]
     if not names:
         raise UserError(f"--attention needs a model that attends to a history, and {type(model).__name__} does not.")
-    for name in sorted({*names} & {*keep}):
-        raise UserError(f'the column "{name}" cannot be kept: the attention weights have that name.')
+    if taken := {*names} & {*keep}:
+        raise UserError(f'the column "{min(taken)}" cannot be kept: the attention weights have that name.')
     return names
 
 

@@ -24,7 +24,7 @@ from shardrec.sharding.slices import Slice
 from shardrec.trainer.io.lock import hold, unless_held
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.run.checkpoint_migration import migrate_dense, migrate_progress
-from shardrec.trainer.run.memory import spare_bytes
+from shardrec.trainer.run.hardware import spare_bytes
 from shardrec.trainer.run.progress import Diverged
 
 FORMAT = 2

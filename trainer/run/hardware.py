@@ -1,4 +1,4 @@
-"""Chooses threads, precision and compilation for this machine."""
+"""What this machine has to spare, and the threads, precision and compilation that suit it."""
 
 import contextlib
 import ctypes
@@ -16,6 +16,7 @@ from shardrec.models.model import is_built_in
 from shardrec.models.network import Network
 from shardrec.models.ops import linear
 from shardrec.models.ops.tiles import Tiled
+from shardrec.sharding.cluster import host_memory
 from shardrec.sharding.distributed.ranks import Ranks
 from shardrec.sharding.micro_batches import micro_batch_size
 from shardrec.trainer.config.schema import ResolvedTrain
@@ -46,6 +47,17 @@ def use_cores(ranks: Ranks, threads: int | None = None) -> int:
     pa.set_cpu_count(threads)
     keep_freed_memory(32 << 20)
     return threads
+
+
+def spare_bytes(ranks_here: int) -> int:
+    """Kubernetes and Slurm limit a job by its control group, which the host's own figure knows nothing of."""
+    used = ranks_here * psutil.Process().memory_info().rss
+    return max(0, min(psutil.virtual_memory().available, host_memory() - used))
+
+
+def free_memory(device: torch.device) -> int:
+    """For a job of one process."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else spare_bytes(1)
 
 
 def has_fast_bf16(device: torch.device) -> bool:

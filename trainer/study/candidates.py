@@ -49,8 +49,8 @@ def candidates(config: Config, models: Models = ()) -> dict[str, Config]:
         )
 
     configs = {name: configure(changed) for name, changed in changes.items()}
-    for key in sorted(given.keys() - used):
-        raise UserError(f"model.{key} has no effect on {', '.join(configs)}.")
+    if unused := given.keys() - used:
+        raise UserError(f"model.{min(unused)} has no effect on {', '.join(configs)}.")
     configs = {BASELINE: configs.get(BASELINE) or configure({"model.name": BASELINE})} | configs
     pair = next((each.model for each in configs.values() if isinstance(each.model, PairOptions)), None)
     if pair and (negatives := config.negatives).draw:  # The baseline must draw its negatives for the same columns.

@@ -67,8 +67,8 @@ class _Searcher:
         stored = ranks.from_leader(lambda: self.file.read_versioned(FORMAT) if self.file.exists() else None)
         self.record: dict[str, Any] = {"format": FORMAT, "config": as_tree(config), "asked_space": space}
         before, now = _defining(stored or self.record), _defining(self.record)
-        for key in sorted(key for key in before | now if before.get(key) != now.get(key)):
-            raise UserError(f"{root} holds another search: {key} differs. Give a new folder as out.")
+        if differing := [key for key in before | now if before.get(key) != now.get(key)]:
+            raise UserError(f"{root} holds another search: {min(differing)} differs. Give a new folder as out.")
         fitted = fit_task(self.config, ranks, self.features if stored else None)
         files = [file for data in (config.data.train, config.data.valid) for file in fitted.data[data].files]
         self.record["files"] = fingerprints(files, ranks, stored["files"] if stored else {})

@@ -81,7 +81,7 @@ def test_a_model_without_tables_scores_on_several_ranks(tmp_path):
 
 def test_tables_larger_than_memory_are_mapped_or_refused(deepfm, tmp_path, monkeypatch):
     in_memory = evaluate(deepfm / "run", deepfm / "data")
-    monkeypatch.setattr("shardrec.trainer.build.free_memory", lambda device: 1000)
+    monkeypatch.setattr("shardrec.trainer.run.hardware.free_memory", lambda device: 1000)
     assert isinstance(Run.load(deepfm / "run").engine, MappedEngine)
     assert evaluate(deepfm / "run", deepfm / "data") == in_memory
     predict(deepfm / "run", deepfm / "data", tmp_path / "out", ["key"])

@@ -30,8 +30,8 @@ def ranking_features(config: Config, data: Dataset) -> dict[str, Feature]:
         specs = _pair_features(config, options, given, data)
     else:
         specs = choose_features(given, config.data, data, _id_columns(config), config.negatives.item_features or ())
-    for name in trees.keys() & specs.keys():
-        raise UserError(f'features: "{name}" names both trees and a column. Read the column under another name.')
+    if both := trees.keys() & specs.keys():
+        raise UserError(f'features: "{min(both)}" names both trees and a column. Read the column under another name.')
     specs |= {name: _with_inputs(name, spec, specs) for name, spec in trees.items()}
     return _only(options.user + options.item, specs) if isinstance(options, PairOptions) else specs
 
