@@ -20,7 +20,7 @@ from shardrec.sharding.plain.engine import PlainEngine
 from shardrec.trainer.config.features import table_owners
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.resolving import resolve
-from shardrec.trainer.config.schema import Config, ResolvedConfig
+from shardrec.trainer.config.schema import Config, ResolvedConfig, TrainConfig
 from shardrec.trainer.data.datasets import Datasets
 from shardrec.trainer.data.frames import Path
 from shardrec.trainer.data.overlap import require_held_out
@@ -173,9 +173,7 @@ def training_engine(fitted: Fitted, plan: Location | None = None) -> Engine:
         raise UserError("train.validate_every and train.patience need data.valid.")
     network = make_network(fitted, training=True)
     engine = make_engine(network, config.tables, ranks, -(-batch // ranks.size))
-    engine.dense_step.micro_batches = train.micro_batches
-    if train.clip_norm:
-        engine.dense_step.clip = Clipper(network, engine.dense_optimizer, train.clip_norm)
+    set_up_step(engine, train)
     tables = engine.describe()
     machine = hardware.tune_network(
         network, train, ranks, total_steps(fitted) * batch, training_examples(fitted).sampler
@@ -189,6 +187,13 @@ def training_engine(fitted: Fitted, plan: Location | None = None) -> Engine:
     if plan and ranks.leader:
         plan.write(f"{tables}\n{machine}\n".encode())
     return engine
+
+
+def set_up_step(engine: Engine, train: TrainConfig) -> None:
+    """Gradient accumulation and clipping."""
+    engine.dense_step.micro_batches = train.micro_batches
+    if train.clip_norm:
+        engine.dense_step.clip = Clipper(engine.network, engine.dense_optimizer, train.clip_norm)
 
 
 def require_family(saved: SavedRun, ranking_only: str | None = None, retrieval_only: str | None = None) -> None:

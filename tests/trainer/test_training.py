@@ -172,6 +172,13 @@ def test_rates_rise_hold_and_fall():
     assert 0 < factors[0] < 0.1 and 0 < factors[-1] < 0.05
 
 
+def test_debug_clips_and_accumulates_as_the_real_run_does(clicks, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    settings = {"train__max_steps": 4, "train__micro_batches": 2, "train__clip_norm": 1e-12, "tables__backend": "plain"}
+    config = make_config(clicks / "train", tmp_path / "real", **settings)
+    assert debug.debug(config)["train"]["loss"] == pytest.approx(train(config)["train"]["loss"], rel=1e-5)
+
+
 def test_debug_folds_huge_tables_and_leaves_out_alone(clicks, tmp_path, messages, monkeypatch):
     monkeypatch.setattr(debug, "_MOST_TABLE_BYTES", 1 << 20)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

@@ -11,7 +11,7 @@ from shardrec.models.errors import UserError
 from shardrec.models.inputs import MISSING_ROW, UNSEEN_ROW, Table
 from shardrec.sharding.distributed.ranks import join
 from shardrec.sharding.plain.engine import PlainEngine
-from shardrec.trainer.build import Run, make_network, total_steps, training_examples
+from shardrec.trainer.build import Run, make_network, set_up_step, total_steps, training_examples
 from shardrec.trainer.config.loading import override
 from shardrec.trainer.config.resolving import with_absolute_paths
 from shardrec.trainer.config.schema import Config
@@ -43,6 +43,7 @@ def debug(config: Config) -> dict[str, Any]:
     network = make_network(fitted, training=True)
     most_rows = _most_rows(network.model.tables, ranks.device)
     engine = PlainEngine(network, config.tables, ranks, most_rows=most_rows, gradients=True)
+    set_up_step(engine, config.train)
     log.info(engine.describe())
     set_first_weights(fitted, engine)
 
