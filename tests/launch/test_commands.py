@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardrec.launch.api import bench
+from shardrec.trainer.bench.measure import Bench
 from shardrec.trainer.jobs.doctor import check_installation
 from tests.support.runs import make_config, shardrec
 
@@ -88,3 +89,9 @@ def test_bench_sweeps_and_accounts_for_the_whole_step(clicks, tmp_path):
     assert [next(bench(own, only=part, steps=3))["part"] for part in ("reader", "dense")] == ["reader", "dense"]
     assert "ratio_to_stock" not in next(bench(own, steps=20, trace=str(tmp_path / "trace.json")))
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"] and not (tmp_path / "untouched").exists()
+
+
+def test_bench_scans_the_labels_before_it_times_the_reader(clicks, monkeypatch):
+    timing = Bench(make_config(clicks / "train"))
+    monkeypatch.setattr("shardrec.trainer.tasks.ranking.labels.scan_labels", None)
+    assert timing.read(2)[0] == 2 * timing.batch_size

@@ -52,6 +52,7 @@ class Bench:
         endless: dict[str, Any] = {"data.valid": [], "train.validate_every": None, "train.epochs": 10**9}
         self.config = override(self.fitted.resolved, endless)
         self.batch_size = self.config.train.batch_size
+        self.stream = Run(self.fitted, self.engine).stream()  # Making it scans the labels, which is set-up.
 
     def loop(self, steps: int) -> tuple[Progress, list[float]]:
         """Runs the real loop, and notes when it begins and when each step ends."""
@@ -63,9 +64,8 @@ class Bench:
 
     def read(self, steps: int, keep: bool = False) -> tuple[int, list[Batch]]:
         """Reads up to an epoch, and returns how many rows that was on all ranks."""
-        stream = Run(self.fitted, self.engine).stream()
-        with closing(iter(stream)) as coming:
-            batches = [step.batch for step in islice(coming, min(steps, stream.steps_per_epoch)) if keep]
+        with closing(iter(self.stream)) as coming:
+            batches = [step.batch for step in islice(coming, min(steps, self.stream.steps_per_epoch)) if keep]
         return min(training_examples(self.fitted).source.rows, steps * self.batch_size), batches
 
     def dense(self) -> Callable[[int], None]:
