@@ -88,7 +88,7 @@ class NegativesConfig(Section):
 
 class TrainConfig(Section):
     batch_size: PositiveInt | None = None
-    """Rows in a step, over all ranks. By default it grows with the data, from 256 to 8,192."""
+    """Rows in a step, over all ranks. By default it grows with the data, from 256 to 131,072."""
     epochs: Annotated[PositiveInt | None, Affects.LENGTH] = None
     """The most passes over the data. By default up to 8: fewer for more data or rarer ids, and one without
     `data.valid`."""
