@@ -215,7 +215,7 @@ class _Cursor:
         """Begins to fetch the row groups from `start` on, and lets go of the others."""
         first, fetching = bisect_right(self.starts, start) - 1, {}
         room = _FETCHED_BYTES * (self.source.threads + 4) / self.lanes
-        for place in range(first, min(first + 2 + REQUESTS // self.lanes, len(self.pieces))):
+        for place in range(first, min(first + max(2, REQUESTS // self.lanes), len(self.pieces))):
             number = self.pieces[place].group
             file, group = self.source.groups[number]
             if max(start, self.starts[place]) >= end or (room < 0 and place > first + 1):
