@@ -1,6 +1,6 @@
 """The reader's rate by thread count, with encoding, shuffling and batching, beside bare pyarrow decoding.
 
-    python benchmarks/reader_speed.py [--threads 1,4,8,16] [--shapes strings,bags] [--rounds 1] [--fit]
+    python benchmarks/reader_speed.py [--threads 1,8,16] [--shapes strings,bags] [--rounds 1] [--fit]
 
 strings: Criteo's 26 string ids with vocabularies, and 13 counts. integers: NVIDIA's DLRM, with hashed ids.
 bags: MLPerf's 214 ids an example. histories: DIN's two lists of mean length 30.
@@ -49,7 +49,7 @@ def compare(name: str, counts: list[int], rounds: int, fit: bool, folder: Path) 
     features = shape.fitted(files[0])
     for file in files[1:]:
         os.link(files[0], file)
-    shape.read(Dataset([str(files[0])]), features, max(counts))
+    shape.read(Dataset([str(file) for file in files]), features, max(counts))  # Faults in the memory that it needs.
     for threads in counts:
         hardware.use_cores(Ranks(), threads)
         hardware.keep_freed_memory()
@@ -67,13 +67,14 @@ def compare(name: str, counts: list[int], rounds: int, fit: bool, folder: Path) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--threads", help="The default is 1, and a quarter, a half and all of the cores.")
+    parser.add_argument("--threads", help="The default is 1, half and all of the cores.")
     parser.add_argument("--shapes", default=",".join(SHAPES))
     parser.add_argument("--rounds", type=int, default=1, help="The fastest counts.")
     parser.add_argument("--fit", action="store_true", help="Time the fitting of the features instead.")
     options = parser.parse_args()
     cores = hardware.use_cores(Ranks())
-    counts = [*map(int, options.threads.split(","))] if options.threads else {1, cores // 4, cores // 2, cores} - {0}
+    counts = [*map(int, options.threads.split(","))] if options.threads else {1, cores // 2, cores} - {0}
+    hardware.keep_freed_memory()
     print(f"{cores} cores, pyarrow {pa.__version__}")
     print("| shape | threads | M rows/s | bare pyarrow's | of it | ms a batch |\n|---|---|---|---|---|---|")
     for name in options.shapes.split(","):
