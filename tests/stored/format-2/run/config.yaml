@@ -26,6 +26,8 @@ model:
   hidden: [4]
   batch_norm: true
   dropout: 0.0
+  linear_start: 0.84
+  fm_scale: 1.0
 negatives:
   keep: 1.0
   already_kept: 1.0
@@ -33,7 +35,7 @@ tables:
   backend: auto
   optimizer: rowwise_adagrad
   lr: 0.2
-  regularisation: 0.009
+  regularisation: 0.28
   dtype: fp32
   placement: {}
   host_memory: []
@@ -46,6 +48,7 @@ train:
   lr: 0.01
   warmup: 0.02
   decay: 0.5
+  micro_batches: 1
   monitor: auc
   precision: fp32
 checkpoint:
@@ -54,9 +57,8 @@ out: /proc/self/cwd/run
 # A key that still has the value listed here was not set by you, and a new run chooses it afresh.
 chosen:
   data: {valid: [], test: [], items: [], label: label, top_k: 10, ignore: [], crosses: [], max_vocabulary: 2000000}
-  model: {batch_norm: true, dropout: 0.0}
+  model: {batch_norm: true, dropout: 0.0, linear_start: 0.84, fm_scale: 1.0}
   negatives: {keep: 1.0, already_kept: 1.0}
-  tables: {backend: auto, optimizer: rowwise_adagrad, regularisation: 0.009, dtype: fp32, placement: {}, host_memory: [],
-    exchange: fp32}
-  train: {seed: 0, objective: binary, warmup: 0.02, decay: 0.5, monitor: auc}
+  tables: {backend: auto, optimizer: rowwise_adagrad, regularisation: 0.28, dtype: fp32, placement: {}, host_memory: [], exchange: fp32}
+  train: {seed: 0, objective: binary, warmup: 0.02, decay: 0.5, micro_batches: 1, monitor: auc}
   checkpoint: {every_minutes: 10.0}
