@@ -170,7 +170,9 @@ def prepare(library: str, name: str, rows: list[int], options: Options, file: st
     return with_adam(model, log_loss(lambda x: forward(x["ids"]))), batches
 
 
-def step_seconds(name: str, rows: Any, options: Options, file: str, steps: int, library: str) -> float | None:
+def step_seconds(
+    name: str, rows: Any, options: Options, file: str, steps: int, bf16: bool, library: str
+) -> float | None:
     """CPU seconds of the fastest of `steps` steps after a warm-up, or None if the library lacks the model."""
     if "longest" in options:
         step, batches = peer_history_models.prepare(library, name, options | {"rows": rows}, file)
@@ -181,7 +183,8 @@ def step_seconds(name: str, rows: Any, options: Options, file: str, steps: int, 
     times = []
     for batch in islice(cycle(batches), steps + 1):
         start = time.process_time()
-        step(batch)
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            step(batch)
         times.append(time.process_time() - start)
     return min(times[1:])
 

@@ -3,9 +3,9 @@
     python benchmarks/peers.py [--workload main|other|criteo] [--models deepfm,fm] [--json] [KEY=VALUE ...]
 
 Ours is the real loop from Parquet to optimizer step, with default settings unless KEY=VALUE changes them. The others
-start from encoded batches in memory. The libraries run dense Adam over whole tables, as they do for their users; we and
-the stock loop update only the rows that a batch uses. Each model's contestants run one after another, with ours both
-first and last, and each counts its best time.
+have our precision, and start from encoded batches in memory. The libraries run dense Adam over whole tables, as they do
+for their users; we and the stock loop update only the rows that a batch uses. Each model's contestants run one after
+another, with ours both first and last, and each counts its best time.
 """
 
 import argparse
@@ -139,7 +139,8 @@ def main() -> None:
             contest = history_contest if name in HISTORY_MODELS.split(",") else field_contest
             config = load_config(f"model.name={name}", "train.threads=1", *arguments.overrides)
             bench, sizes = contest(config, arguments.workload, Path(folder))
-            results[name] = r = compare(bench, partial(ask, name, *sizes, f"{folder}/batches.npz", PEER_STEPS))
+            request = name, *sizes, f"{folder}/batches.npz", PEER_STEPS, bench.engine.network.bf16
+            results[name] = r = compare(bench, partial(ask, *request))
             stock, limit = (
                 f"{r['to_stock']:.1f}x" if r["to_stock"] else "",
                 f"{r['of_limit']:.0%}" if r["of_limit"] else "",

@@ -95,8 +95,8 @@ class MLP(nn.Module):
         norms = [layer for layer in self.tower.modules() if isinstance(layer, BatchNorm)]
         for norm in norms:
             norm.bias[: int(share * len(norm.bias))] = _ALWAYS_ACTIVE
-        self.head.weight *= 1 - share / 2
-        self.head.bias -= self.head.weight @ norms[-1].bias
+        self.head.weight.mul_(1 - share / 2)
+        self.head.bias.sub_(self.head.weight @ norms[-1].bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.tower(x)).squeeze(1).to(x.dtype)
