@@ -146,6 +146,7 @@ class MLPOptions(FieldOptions):
         # Few clicks support little but an effect for each id. A list gives its click to every id in it.
         linear = 0.85 / (1 + size.clicks_per_id * max(1, size.lookups / size.fields) * epochs / 30)
         return Tuning(
+            lr=0.002 / repeats ** (1 / 3),
             table_lr=0.01 * repeats ** (1 / 3) / crowding,
             regularisation=250 * epochs * repeats * at_risk * crowding / size.examples,
             epochs=epochs,

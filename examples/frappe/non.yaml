@@ -31,7 +31,7 @@ tables:
   regularisation: 0.046
 train:
   lr: 0.002
-  epochs: 7
+  epochs: 12
   batch_size: 2048
   warmup: 0.02
   decay: 0.5
