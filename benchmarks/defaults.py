@@ -2,6 +2,7 @@
 
     python benchmarks/defaults.py logs [--only tuned|held-out]
     python benchmarks/defaults.py real FOLDER [FOLDER ...]
+    python benchmarks/defaults.py batch
 
 Each FOLDER holds Parquet in `train`, `valid` and `test`, with a column `label`. It exits with 1 if a target is missed.
 """
@@ -23,6 +24,7 @@ from generated_logs import HELD_OUT, TUNED_ON, Log
 
 from shardrec.launch import api
 
+BATCHES = (8192, 65_536)
 MODELS = ("lr", "deepfm", "dnn")
 AUC_BEHIND = 0.002
 CALIBRATION = 0.05
@@ -103,6 +105,16 @@ def on_real(folder: Path) -> Row:
     return [*cells, f"{ours['logloss']:.4f}"], ours["auc"] >= theirs
 
 
+def on_batches() -> Row:
+    log = Log(20_000_000, 0.03, users=500_000, items=50_000, columns=8, largest=3000)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        log.write(folder / "train", log.rows, 0)
+        log.write(folder / "test", 1_000_000, 2)
+        usual, large = (tested(folder, folder / str(size), {"train.batch_size": size})["auc"] for size in BATCHES)
+    return [f"{usual:.4f}", f"{large:.4f}"], large > usual - AUC_BEHIND
+
+
 def show(header: list[str], rows: Iterator[Row]) -> bool:
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     all_met = True
@@ -117,8 +129,11 @@ def main() -> bool:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("logs").add_argument("--only", choices=["tuned", "held-out"])
     commands.add_parser("real").add_argument("folders", type=Path, nargs="+")
+    commands.add_parser("batch")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
+    if arguments.command == "batch":
+        return show([f"test AUC at batch {size:,}" for size in BATCHES], iter([on_batches()]))
     if arguments.command == "real":
         return show(["data", "DeepFM", "LightGBM", "difference", "DeepFM's log loss"], map(on_real, arguments.folders))
     logs = {"tuned": TUNED_ON, "held-out": HELD_OUT, None: TUNED_ON | HELD_OUT}[arguments.only]
