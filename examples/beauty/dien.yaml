@@ -12,6 +12,4 @@ features:
 model:
   name: dien
   hidden: [64, 32]
-train:
-  epochs: 2
 out: runs/beauty-dien
