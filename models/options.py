@@ -50,7 +50,7 @@ class DataSize:
 
     examples: int
     ids: int
-    """Table rows that the training data uses."""
+    """Table rows that the training data uses, but for frozen ones."""
     fields: int = 1
     lookups: float = 1.0
     """Ids in an example, on average."""

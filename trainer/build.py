@@ -29,6 +29,7 @@ from shardrec.trainer.export.description import load_weights
 from shardrec.trainer.export.fusion import fuse
 from shardrec.trainer.export.tables import stored_bytes
 from shardrec.trainer.features.infer import describe_features
+from shardrec.trainer.features.transform import Features
 from shardrec.trainer.io.storage import Location
 from shardrec.trainer.metrics.metric import Metric, Metrics, find_metric
 from shardrec.trainer.run import hardware, warm_start
@@ -145,8 +146,7 @@ def make_network(fitted: Fitted, training: bool) -> Network:
         inherited = {table: torch.tensor(counts) for table, counts in features.inherited_counts.items()}
         rows, batch = int(features.statistics["rows"]), fitted.resolved.train.batch_size
         regulariser = Regulariser(model.lookups, counts, rows, strength, batch, inherited)
-    frozen = {table for table, owner in table_owners(features.specs).items() if owner.frozen}
-    network = Network(model, task.objective(fitted), regulariser, frozen)
+    network = Network(model, task.objective(fitted), regulariser, _frozen_tables(features))
     network.zero_collision = features.zero_collision()
     network.counts, network.counted_examples = features.counts, int(features.statistics.get("rows", 0))
     if not (task.towers and task.towers.item_length):
@@ -234,9 +234,14 @@ def _require_held_out(config: Config, data: Datasets) -> None:
         require_held_out(data[config.data.train], earlier, judged, data.ranks)
 
 
+def _frozen_tables(features: Features) -> set[str]:
+    return {table for table, owner in table_owners(features.specs).items() if owner.frozen}
+
+
 def _size(fitted: Fitted) -> DataSize:
     examples, features = training_examples(fitted), fitted.features
-    rows, ids = examples.source.rows, max(1, sum(int((counts > 0).sum()) for counts in features.counts.values()))
+    learned = (features.counts[table] for table in features.counts.keys() - _frozen_tables(features))
+    rows, ids = examples.source.rows, max(1, sum(int((counts > 0).sum()) for counts in learned))
     if examples.tokens is not None:
         return SessionSize(rows, ids, tokens=examples.tokens)
     lookups = max(1.0, sum(float(counts.sum()) for counts in features.counts.values()) / rows)
