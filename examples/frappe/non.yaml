@@ -17,11 +17,9 @@ features:
 model:
   name: non
   width: 16
-  hidden: [256, 128]
   batch_norm: true
   linear_start: 0
   dropout: 0
-  field_hidden: [32]
   combine: concat
   operations: [linear, dnn, bi_interaction]
   fusion: [64]
