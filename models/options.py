@@ -104,8 +104,10 @@ class Options(Section):
             raise ValueError(f'"{unused[0]}" has no effect {reason}')
 
     def tuning(self, size: DataSize) -> Tuning:
-        # A Gaussian prior on each row counts for less as the examples grow. Many fields share one logit's variance.
-        return Tuning(table_lr=0.05 / size.crowding(FEW_FIELDS), regularisation=4 * size.crowding(20) / size.examples)
+        # A Gaussian prior on each row counts for less as the examples grow. Many fields share one logit's variance,
+        # and the more there are, the fewer of them matter.
+        precision = 4 * size.crowding(20) ** 1.5
+        return Tuning(table_lr=0.05 / size.crowding(FEW_FIELDS), regularisation=precision / size.examples)
 
 
 class FieldOptions(Options):
